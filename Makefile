@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench
+
+demo: $(VENV)/installed-all
+	$(BIN)/dubiety demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -q
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -q -m slow
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench DATA=folder CASES="uci step"
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks $(DATA) $(CASES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
