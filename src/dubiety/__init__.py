@@ -1,0 +1,50 @@
+"""Make a neural network say how sure it is."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dubiety.errors import DubietyError
+
+if TYPE_CHECKING:
+    from dubiety import likelihoods, methods, metrics, priors
+    from dubiety.estimators import BayesianClassifier, BayesianRegressor
+    from dubiety.fitting import fit
+    from dubiety.loading import load
+    from dubiety.posteriors import Posterior
+    from dubiety.predictive import Predictive
+
+__version__ = "0.1.0"
+__all__ = [
+    "BayesianClassifier",
+    "BayesianRegressor",
+    "DubietyError",
+    "Posterior",
+    "Predictive",
+    "fit",
+    "likelihoods",
+    "load",
+    "methods",
+    "metrics",
+    "priors",
+]
+
+# Names are imported on first use, so that the command can print its help without torch.
+_HOMES = {
+    "BayesianClassifier": "estimators",
+    "BayesianRegressor": "estimators",
+    "Posterior": "posteriors",
+    "Predictive": "predictive",
+    "fit": "fitting",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'dubiety' has no attribute {name!r}")
+    module = import_module(f"dubiety.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,7 @@
+"""All contact with the user's module."""
+
+from dubiety.network.layout import Layout
+from dubiety.network.network import Network
+from dubiety.network.snapshot import Snapshot
+
+__all__ = ["Layout", "Network", "Snapshot"]

@@ -1,0 +1,82 @@
+"""What a model file keeps of a network, and how that is put onto a fresh instance."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dubiety import data, randomness
+from dubiety.data import Inputs
+from dubiety.errors import InputError
+from dubiety.network.network import Network
+from dubiety.network.reference import private_copy
+from dubiety.storage import storable
+
+
+@storable
+@dataclass(frozen=True)
+class Snapshot:
+    """Every parameter and buffer, and a fingerprint that tells the architecture from others.
+
+    The fingerprint is the output for `probe`, which is made up so that no training row is saved.
+    """
+
+    tensors: dict[str, Tensor]
+    random: list[str]
+    statistics: dict[str, Tensor]
+    probe: Inputs
+    fingerprint: Tensor
+
+    @classmethod
+    def of(cls, network: Network) -> "Snapshot":
+        generator = randomness.seeded(0, network.device)
+
+        def invent(part: Tensor) -> Tensor:
+            if part.is_floating_point():
+                return torch.empty_like(part).uniform_(generator=generator)
+            return torch.ones_like(part)
+
+        probe = data.each(invent, network.example)
+        fingerprint = _fingerprint(network, probe)
+        reference = network.reference
+        names = list(network.layout.slots)
+        return cls(_tensors(reference.module), names, reference.statistics, probe, fingerprint)
+
+    def onto(self, module: nn.Module) -> Network:
+        """The saved network, using `module` for its architecture alone."""
+        module = private_copy(module)
+        tensors = _tensors(module)
+        for name in sorted(tensors.keys() | self.tensors.keys()):
+            given, saved = (_shape(group.get(name)) for group in (tensors, self.tensors))
+            if given != saved:
+                raise InputError(
+                    f"This is not the network that was saved: {name} is {given} here and "
+                    f"{saved} in the file."
+                )
+            tensors[name].data = self.tensors[name]
+            tensors[name].requires_grad_(name in self.random)
+        network = Network(module, self.probe)
+        network.reference.statistics = self.statistics
+        found, expected = _fingerprint(network, self.probe), self.fingerprint
+        margin = 1e-3 * float(expected.nan_to_num().abs().max())
+        if found.shape != expected.shape or not found.allclose(expected, 0, margin, True):
+            raise InputError(
+                "This is not the network that was saved: its parameters have the same shapes, "
+                "but it computes another function. Check its activations and options."
+            )
+        return network
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _shape(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else str(tuple(tensor.shape))
+
+
+def _fingerprint(network: Network, probe: Inputs) -> Tensor:
+    # Shifted, because a layer that starts at zero would hide everything before it.
+    wobble = torch.arange(network.size, device=network.device, dtype=torch.float64).sin()
+    weights = network.weights + 0.03 * wobble.to(network.dtype)
+    return network.reference.forward(network.layout, weights[None], probe)

@@ -1,0 +1,134 @@
+"""Watches one forward pass to learn a module's structure, however its `forward` is written."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_ACTIVATIONS = {"relu", "tanh", "gelu", "silu"}
+# Calls that keep every value, in order.
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
+# Calls that look at a tensor but not at its values.
+_QUERIES = {"__get__", "size", "dim", "numel", "__len__"}
+
+
+@dataclass(frozen=True)
+class DenseLayer:
+    """``activation(x @ weight.T + bias)``, with tensors given by their parameter names."""
+
+    weight: str
+    bias: str | None
+    inputs: int
+    units: int
+    activation: str | None = None
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a forward pass showed."""
+
+    first: DenseLayer | None  # the linear layer that alone reads the input
+    last: DenseLayer | None  # the linear layer whose result is the output
+    dense: tuple[DenseLayer, ...]  # every layer, if the module is nothing but a dense stack
+    final_operation: str | None
+    used: tuple[str, ...]  # parameter names, in order of last use
+    values_per_row: int  # how many numbers the pass computes
+
+
+@dataclass
+class _Call:
+    name: str
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    reads: list[int]  # the values read, as identities
+    result: int
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+        self.computed = 0
+        self._alive: list[Any] = []  # so that no identity is used twice
+        self._aliases: dict[int, int] = {}
+
+    def value(self, tensor: Tensor) -> int:
+        """The identity of a tensor's values, which reshaping keeps."""
+        return self._aliases.get(id(tensor), id(tensor))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        result = func(*args, **options)
+        name = getattr(func, "__name__", "")
+        self._alive.append((args, options, result))
+        idle = result is args[0] if name in {"dropout", "to", "float", "double"} and args else False
+        if name in _RESHAPES and args:
+            self._aliases[id(result)] = self.value(args[0])
+        elif not idle and (name not in _QUERIES or isinstance(result, Tensor)):
+            reads = [self.value(tensor) for tensor in _tensors((args, options))]
+            self.computed += sum(tensor.numel() for tensor in _tensors(result))
+            self.calls.append(_Call(name.rstrip("_"), args, options, reads, self.value(result)))
+        return result
+
+
+def trace(call: Callable[[Any], Tensor], x: Any, parameters: Mapping[str, Tensor]) -> Structure:
+    """Run ``call(x)`` and describe it in terms of the named `parameters`."""
+    with torch.no_grad(), _Recorder() as recorder:
+        output = call(x)
+    calls, names = recorder.calls, {id(tensor): name for name, tensor in parameters.items()}
+    uses = Counter(value for call in calls for value in call.reads)
+    produced = recorder.value(output)
+
+    def linear(call: _Call) -> DenseLayer | None:
+        """The layer, if `call` is a plain one with parameters of its own and a row to a row."""
+        if call.name != "linear" or call.options or call.arguments[1].ndim != 2:
+            return None
+        if any(value not in names or uses[value] > 1 for value in call.reads[1:]):
+            return None
+        units, inputs = call.arguments[1].shape
+        if call.arguments[0].numel() != len(output) * inputs:
+            return None
+        bias = names[call.reads[2]] if len(call.reads) > 2 else None
+        return DenseLayer(names[call.reads[1]], bias, inputs, units)
+
+    readers = [call for call in calls if id(x) in call.reads]
+    writers = [call for call in calls if produced in (call.result, *call.reads)]
+    used = reversed(dict.fromkeys(v for call in calls[::-1] for v in call.reads if v in names))
+    return Structure(
+        first=linear(readers[0]) if len(readers) == 1 else None,
+        last=linear(writers[0]) if len(writers) == 1 else None,
+        dense=_dense_stack(calls, id(x), produced, linear),
+        final_operation=next((c.name for c in writers[::-1] if c.result == produced), None),
+        used=tuple(names[value] for value in used),
+        values_per_row=max(1, recorder.computed // len(output)),
+    )
+
+
+def _dense_stack(
+    calls: list[_Call], value: int, output: int, linear: Callable[[_Call], DenseLayer | None]
+) -> tuple[DenseLayer, ...]:
+    layers: list[DenseLayer] = []
+    for call in calls:
+        if call.reads[:1] != [value]:
+            return ()
+        exact = call.options.get("approximate", "none") == "none"
+        if layer := linear(call):
+            layers.append(layer)
+        elif call.name in _ACTIVATIONS and exact and layers and not layers[-1].activation:
+            layers[-1] = replace(layers[-1], activation=call.name)
+        else:
+            return ()
+        value = call.result
+    return tuple(layers) if layers and value == output and not layers[-1].activation else ()

@@ -1,0 +1,34 @@
+"""Random numbers that leave the global generators alone."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dubiety.errors import require_count
+
+_GLOBAL = threading.RLock()
+
+
+def seeded(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
+    """A private generator."""
+    require_count("seed", seed, 0)
+    return torch.Generator(device).manual_seed(int(seed) % 2**64)
+
+
+def normal(like: Tensor, generator: torch.Generator, *leading: int) -> Tensor:
+    """Standard normal draws of shape ``(*leading, *like.shape)``."""
+    return like.new_empty((*leading, *like.shape)).normal_(generator=generator)
+
+
+@contextmanager
+def borrowed(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
+    """Seed torch's global generator for users' code that draws from it, then restore it."""
+    device = torch.device(device)
+    with _GLOBAL, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.set_rng_state(seeded(seed).get_state())
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(seeded(seed, device).get_state(), device)
+        yield
