@@ -1,0 +1,143 @@
+"""Distributions of one observation given one draw of the weights.
+
+Parameters have shape ``(S, N, O)``: draws, rows and outputs. `Predictive` mixes over the draws.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+from torch.nn import functional
+
+from dubiety import student
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def _pick(parameter: Tensor, like: Tensor, n: int, seed: list[int]) -> np.ndarray:
+    """Values ``(n, N, O)`` of `parameter`, for each row from `n` draws that depend on `seed`."""
+    draws = np.random.default_rng([*seed, 1]).integers(len(like), size=(n, like.shape[1]))
+    return parameter.expand_as(like).numpy(force=True)[draws, np.arange(like.shape[1])]
+
+
+@dataclass(frozen=True)
+class LocationScale:
+    """Student's t with `df` degrees of freedom, or the normal if `df` is `None`.
+
+    `latent_variance` is the part of the variance that comes from the function and not from
+    noise, for a posterior that has integrated the function out.
+    """
+
+    loc: Tensor
+    scale: Tensor
+    df: Tensor | None = None
+    latent_variance: Tensor | float = 0.0
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    @property
+    def variance(self) -> Tensor:
+        inflation = 1.0 if self.df is None else self.df / (self.df - 2)
+        return (self.scale.square() * inflation).expand_as(self.loc)
+
+    def affine(self, shift: Tensor, scale: Tensor) -> Self:
+        """The distribution of ``shift + scale * y``."""
+        latent = self.latent_variance * scale.square()
+        return replace(
+            self, loc=shift + scale * self.loc, scale=scale * self.scale, latent_variance=latent
+        )
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        squared = ((y - self.loc) / self.scale).square()
+        if self.df is None:
+            return -0.5 * squared - (self.scale.log() + LOG_ROOT_TWO_PI)
+        # The two gamma functions nearly cancel, and their error is multiplied by the rows.
+        half = self.df.double() / 2
+        constant = (half + 0.5).lgamma() - half.lgamma() - 0.5 * half.log() - LOG_ROOT_TWO_PI
+        tail = (self.df + 1) / 2 * (squared / self.df).log1p()
+        return constant.to(tail.dtype) - self.scale.log() - tail
+
+    def cdf(self, y: Tensor) -> Tensor:
+        z = (y - self.loc) / self.scale
+        if self.df is None:
+            return 0.5 * torch.erfc(z * -math.sqrt(0.5))
+        return student.cdf(z, self.df)
+
+    def distance(self, y: Tensor) -> Tensor:
+        """``E|Y - y|``."""
+        error, spread = y - self.loc, self.scale.square()
+        if self.df is not None:
+            spread = (self.df * spread + error.square()) / (self.df - 1)
+        return error * (2 * self.cdf(y) - 1) + 2 * spread * self.log_prob(y).exp()
+
+    def sample(self, n: int, seed: list[int]) -> Tensor:
+        """Draws ``(n, N, O)`` from the mixture."""
+        rng = np.random.default_rng(seed)
+        loc, scale = (_pick(p, self.loc, n, seed) for p in (self.loc, self.scale))
+        if self.df is None:
+            return torch.as_tensor(rng.normal(loc, scale))
+        return torch.as_tensor(loc + scale * rng.standard_t(_pick(self.df, self.loc, n, seed)))
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Poisson counts."""
+
+    log_rate: Tensor
+    latent_variance = 0.0
+
+    @property
+    def mean(self) -> Tensor:
+        return self.log_rate.exp()
+
+    variance = mean
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        value = y * self.log_rate - self.mean - (y + 1).lgamma()
+        return value.masked_fill((y < 0) | (y != y.floor()), -math.inf)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        counts = y.floor().clamp(min=0).numpy(force=True)
+        below = torch.as_tensor(special.pdtr(counts, self.mean.numpy(force=True)))
+        return below.to(self.log_rate) * (y >= 0)
+
+    def distance(self, y: Tensor) -> Tensor:
+        """``E|Y - y|``."""
+        mass = self.log_prob(y.floor()).exp()
+        return (y - self.mean) * (2 * self.cdf(y) - 1) + 2 * self.mean * mass
+
+    def sample(self, n: int, seed: list[int]) -> Tensor:
+        """Draws ``(n, N, O)`` from the mixture."""
+        rate = _pick(self.mean, self.log_rate, n, seed)
+        return torch.as_tensor(np.random.default_rng(seed).poisson(rate))
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Choices among classes, with normalised `log_probs` of shape ``(S, N, O, classes)``."""
+
+    log_probs: Tensor
+
+    @classmethod
+    def binary(cls, logits: Tensor) -> "Choices":
+        return cls(functional.logsigmoid(torch.stack([-logits, logits], -1)))
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        index = y.long().expand(self.log_probs.shape[:-1])
+        return self.log_probs.gather(-1, index[..., None])[..., 0]
+
+    def sample(self, n: int, seed: list[int]) -> Tensor:
+        """Draws ``(n, N, O)`` from the mixture. A row's outputs share a draw of the weights."""
+        cumulative = self.log_probs.exp().cumsum(-1)[..., :-1]
+        edges = _pick(cumulative, cumulative, n, seed)
+        uniform = np.random.default_rng(seed).random((*edges.shape[:-1], 1))
+        return torch.as_tensor((uniform >= edges).sum(-1))
+
+
+Family = LocationScale | Counts | Choices

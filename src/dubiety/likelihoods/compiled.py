@@ -1,0 +1,80 @@
+"""The continuous likelihoods' gradient in closed form, compiled for the CPU.
+
+In torch it is forty small operations, whose overhead is a fifth of a sampler's step.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+
+from dubiety import vectormath
+from dubiety.vectormath import exp, log, tanh
+
+
+@numba.njit(error_model="numpy")
+def _digamma(x: float) -> float:
+    total = 0.0
+    while x < 16:
+        total, x = total - 1 / x, x + 1
+    r = 1 / (x * x)
+    return total + math.log(x) - 0.5 / x - r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r / 240)))
+
+
+@numba.njit(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
+def _rows(
+    loc: Any, offset: Any, y: Any, settings: Any, by_loc: Any, by_offset: Any
+) -> tuple[Any, Any]:
+    """One target of one state. `tail` is ``1 / df``: zero for normal noise."""
+    real, (level, floor, swing, tail) = y.dtype.type, settings
+    one, by_level, by_tail = real(1), real(0), real(0)
+    squeeze = one / swing if swing else real(0)
+    moves = one if swing else real(0)
+    for i in range(len(y)):
+        moved = tanh(offset[i] * squeeze)
+        above_floor = exp(level + swing * moved)
+        precision = one / (floor + above_floor)
+        z = (y[i] - loc[i]) * precision
+        crowding = one + tail * z * z
+        pull = z * (one + tail) / crowding
+        stretch = pull * z - one
+        by_log_scale = stretch * above_floor * precision
+        by_offset[i] = moves * by_log_scale * (one - moved * moved)
+        by_loc[i] = pull * precision
+        by_level += by_log_scale
+        by_tail += tail * stretch - log(crowding)
+    return by_level, by_tail
+
+
+def _cached_entry() -> Any:
+    edition = vectormath.edition()
+
+    @numba.njit(cache=True, nogil=True, error_model="numpy")
+    def gradient(f, y, h, base, floor, levels, swing, df, by_f, by_h):  # type: ignore[no-untyped-def]
+        """Fill `by_f` and `by_h`. Rows come last in `f` and `y`. `df` is 0 if `h` ends with it."""
+        real, targets = f.dtype.type, len(y)
+        unused = np.empty_like(y[0])  # stands in for the offsets' gradient, where there are none
+        for s in range(len(f)):
+            degrees = df if df else 2 + math.exp(h[s, -1])
+            by_h[s], by_df = 0, 0.0
+            for t in range(targets):
+                place, second = min(t, levels - 1), len(f[s]) - targets + t
+                level = real(base[t] + (h[s, place] if levels else 0))
+                by_offset = by_f[s, second] if second > t else unused
+                settings = (level, real(floor[t]), real(swing), real(1 / degrees))
+                by_level, by_tail = _rows(
+                    f[s, t], f[s, second], y[t], settings, by_f[s, t], by_offset
+                )
+                if levels:
+                    by_h[s, place] += by_level
+                by_df += by_tail
+            if not df:
+                normaliser = y.size * (_digamma(degrees / 2 + 0.5) - _digamma(degrees / 2))
+                by_h[s, -1] = (degrees - 2) / 2 * (normaliser + by_df)
+        return edition
+
+    return gradient
+
+
+gradient = _cached_entry()
