@@ -1,0 +1,26 @@
+"""What a sampler needs of a density, and what it gives back."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Target(Protocol):
+    """An unnormalised density, evaluated for all chains ``(C, D)`` at once."""
+
+    def gradient(self, states: Tensor, /) -> Tensor:
+        """The gradient of the log density."""
+
+    def log_joint(self, states: Tensor, /) -> tuple[Tensor, Tensor]:
+        """The log density ``(C,)`` in float64, and its gradient."""
+
+
+@dataclass(frozen=True)
+class Chains:
+    """The kept part of a run."""
+
+    draws: Tensor  # (draws, C, D)
+    log_density: Tensor  # (draws, C)
+    step_size: Tensor  # (C,)
+    divergent: Tensor  # (C,): the share of trajectories that were abandoned

@@ -1,0 +1,44 @@
+"""What every method provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import torch
+
+from dubiety.errors import require_count
+from dubiety.model import Model
+from dubiety.posteriors import Posterior
+from dubiety.progress import Progress
+
+# Options that count something, under the same name in every method.
+_COUNTS = {"epochs", "batch_size", "chains", "warmup", "draws", "thinning", "members"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """The circumstances of one fit."""
+
+    generator: torch.Generator
+    progress: Progress
+    effort: float = 1.0  # multiplies the length that a method would choose for itself
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """A recipe that turns a model into a posterior. An option left `None` is chosen for you."""
+
+    name: ClassVar[str]
+    # The estimators give a method this kind of noise: "gaussian", "heteroscedastic" or "robust".
+    table_noise: ClassVar[str] = "gaussian"
+
+    def __post_init__(self) -> None:
+        for name, value in self.options().items():
+            if name in _COUNTS and value is not None:
+                require_count(name, value)
+
+    def options(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @abstractmethod
+    def fit(self, model: Model, run: Run) -> Posterior: ...

@@ -1,0 +1,119 @@
+"""The one training loop: Adam, on a stack of vectors."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dubiety.data import Data
+from dubiety.errors import NumericalError
+from dubiety.likelihoods import Continuous
+from dubiety.model import Model
+from dubiety.progress import Advance
+
+Gradient = Callable[[Tensor, Data], Tensor]
+
+_MOMENTUM, _MEMORY = 0.9, 0.99
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How long to train."""
+
+    steps: int
+    batch_size: int
+
+    @classmethod
+    def for_model(
+        cls,
+        model: Model,
+        effort: float,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        least: int = 0,
+    ) -> "Plan":
+        """The user's choices, completed: more rows get more steps, but fewer passes.
+
+        Without `epochs`, there are at least ``least * effort`` steps.
+        """
+        rows = len(model.data)
+        size = min(rows, batch_size or max(128, 64 * round(rows ** (1 / 3) / 5)))
+        per_epoch = math.ceil(rows / size)
+        steps = math.ceil(effort * max(least, 400 * per_epoch**0.75))
+        return cls(epochs * per_epoch if epochs else steps, size)
+
+    def __str__(self) -> str:
+        return f"{self.steps:,} Adam steps on batches of {self.batch_size:,} rows"
+
+
+def ascend(
+    model: Model,
+    gradient: Gradient,
+    start: Tensor,
+    rates: Tensor,
+    plan: Plan,
+    generator: torch.Generator,
+    advance: Advance,
+) -> Tensor:
+    """Climb ``gradient(position, batch)`` from `start` with Adam (Kingma and Ba 2015).
+
+    The `rates` fall linearly to zero over the second half. A network that is not pretrained
+    learns its BatchNorm statistics meanwhile, one set for each row of `start`.
+    """
+    position, mean, square = start.clone(), torch.zeros_like(start), torch.zeros_like(start)
+    steps, batches = plan.steps, model.data.batches(plan.batch_size, generator)
+    with nullcontext() if model.pretrained else model.network.estimating_statistics(len(start)):
+        for step in range(1, steps + 1):
+            g = gradient(position, next(batches))
+            mean.lerp_(g, 1 - _MOMENTUM)
+            square.mul_(_MEMORY).addcmul_(g, g, value=1 - _MEMORY)
+            debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
+            schedule = min(1, step / 10, 2 * (steps + 1 - step) / steps)
+            direction = torch.sqrt(square, out=g).add_(1e-12)
+            position.addcmul_(torch.div(mean, direction, out=g), rates, value=debias * schedule)
+            advance(1)
+    if not position.isfinite().all():
+        raise NumericalError(
+            "Training left the finite numbers. Check that the network gives finite outputs for "
+            "X, and that X and y are not huge for its precision."
+        )
+    return position
+
+
+def rates_for(model: Model, states: Tensor) -> Tensor:
+    """A step size for each entry of a state, in proportion to its natural scale."""
+    rates = torch.full_like(states[0], 0.02)
+    for slot in model.network.layout:
+        rates[slot.span] = min(0.02, 0.14 / slot.fan_in**0.5, 1.0 / slot.fan_in)
+    return rates
+
+
+def find_modes(
+    model: Model,
+    stack: int,
+    plan: Plan,
+    generator: torch.Generator,
+    advance: Advance,
+    *,
+    polish: bool = False,
+) -> Tensor:
+    """States ``(stack, D + H)`` at modes of the log joint, found from independent starts.
+
+    Noise is held constant across inputs; with `polish`, only for the first half. Pretrained
+    weights are a mode already.
+    """
+    states = model.start(stack, generator)
+    if model.pretrained:
+        advance(plan.steps)
+        return states
+    rates = rates_for(model, states)
+    stages = [model.steady()]
+    if polish and isinstance(model.likelihood, Continuous) and model.likelihood.varies:
+        stages.append(model.steady(noise=False))
+        plan = replace(plan, steps=-(-plan.steps // 2))
+    for stage in stages:
+        states = ascend(stage, stage.gradient, states, rates, plan, generator, advance)
+    return states

@@ -1,0 +1,6 @@
+"""Posteriors, by representation and not by the method that made them."""
+
+from dubiety.posteriors.base import Posterior
+from dubiety.posteriors.samples import Samples
+
+__all__ = ["Posterior", "Samples"]

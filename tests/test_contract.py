@@ -1,0 +1,113 @@
+"""What every method promises."""
+
+import copy
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import mlp, sine
+from torch import nn
+
+import dubiety
+from dubiety import metrics
+from dubiety.fitting import METHODS
+
+# Short runs, for the promises that do not depend on quality.
+SHORT = {"epochs": 20, "chains": 2, "warmup": 40, "draws": 6, "members": 3}
+
+pytestmark = pytest.mark.parametrize("name", METHODS)
+
+
+def short(name):
+    method = METHODS[name]()
+    return replace(method, **{key: SHORT[key] for key in SHORT.keys() & method.options().keys()})
+
+
+def network(outputs=1):
+    return mlp(1, 8, outputs, activation=nn.ReLU)
+
+
+def fitted(name, net=None, data=None, **options):
+    options = {"method": short(name), "effort": "quick"} | options
+    return dubiety.fit(net or network(), data or sine(40), "gaussian", **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(), (1,), (2,)], ids=str)
+def test_shapes_and_dtype(name, shape, dtype):
+    net, (x, y) = network(max(shape, default=1)).to(dtype), sine(40)
+    y = y.reshape(40, *[1] * len(shape)).expand(40, *shape)
+    posterior = fitted(name, net, (x.numpy(), y.numpy()))
+    p = posterior.predict(x[:7])
+    for value in (p.mean, p.std, p.epistemic_std, p.aleatoric_std, *p.interval(0.9), p.cdf(y[:7])):
+        assert (value.shape, value.dtype) == ((7, *shape), dtype)
+        assert value.isfinite().all()
+    torch.testing.assert_close(p.std**2, p.epistemic_std**2 + p.aleatoric_std**2)
+    assert p.log_prob(y[:7]).shape == (7,)
+    assert p.sample(3).shape == posterior.sample_functions(x[:7], 3).shape == (3, 7, *shape)
+    assert name in posterior.summary()
+    if name != "nngp":  # a process has no weights
+        shapes = {key: value.shape for key, value in posterior.sample_weights(50).items()}
+        assert shapes == {key: (50, *value.shape) for key, value in net.named_parameters()}
+
+
+def test_the_seed_alone_decides_the_result(name):
+    net, x = network(), sine(5)[0]
+    first, again, other = (fitted(name, net, seed=s).sample_functions(x, 3) for s in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert name == "nngp" or not torch.equal(first, other)
+
+
+def test_rows_do_not_affect_each_other(name):
+    posterior, x = fitted(name), sine(100, seed=1)[0]
+    whole, order = posterior.predict(x), torch.randperm(100)[:9]
+    part = posterior.predict(x[order])
+    torch.testing.assert_close((part.mean, part.std), (whole.mean[order], whole.std[order]))
+
+
+def test_module_and_global_state_are_untouched(name):
+    net = network()
+    before = copy.deepcopy(net)
+
+    def state():
+        return (
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1].tolist(),
+            torch.get_num_threads(),
+        )
+
+    outside = state()
+    posterior = fitted(name, net)
+    posterior.predict(sine(5)[0]).sample(2)
+    assert state() == outside
+    torch.testing.assert_close(net.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert all(layer.training for layer in net.modules())
+    assert all(p.requires_grad and p.grad is None for p in net.parameters())
+
+
+def test_survives_saving_pickling_and_changes_to_the_module(name, tmp_path):
+    net, (x, y) = network(), sine(9)
+    posterior = fitted(name, net)
+    expected = posterior.predict(x).log_prob(y)
+    posterior.save(tmp_path / "net.dub")
+    with torch.no_grad():
+        net[0].weight.zero_()
+    loaded = dubiety.load(tmp_path / "net.dub", network())
+    for other in (posterior, loaded, pickle.loads(pickle.dumps(posterior))):
+        assert torch.equal(other.predict(x).log_prob(y), expected)
+        assert other.summary() == posterior.summary()
+
+
+@pytest.mark.slow
+def test_defaults_are_calibrated_in_raw_units(name):
+    (x, y), (x_new, y_new) = sine(300), sine(2000, seed=1)
+    model = dubiety.BayesianRegressor(method=name).fit(50 * x + 900, 1000 * y + 1e6)
+    p = model.predict_dist(50 * x_new + 900)
+    scores = metrics.scores(p, 1000 * y_new + 1e6)
+    assert scores["rmse"] < 125
+    assert 0.83 < scores["coverage"] < 0.97
+    assert scores["width"] < 1.5 * 329
+    far = model.predict_dist([[900 - 600], [900 + 600]]).epistemic_std
+    assert name == "map" or far.min() > 3 * p.epistemic_std.mean()
