@@ -1,0 +1,207 @@
+"""What the two estimators share: encoding, the network, fitting and saving."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from torch import nn
+
+from dubiety import budget, fitting, randomness, storage
+from dubiety.errors import InputError, require_count
+from dubiety.estimators.validation import NotFittedError, as_frame, as_targets, has_names
+from dubiety.files import PathLike
+from dubiety.likelihoods import Likelihood
+from dubiety.methods import Method
+from dubiety.posteriors.base import SavedPosterior
+from dubiety.predictive import Predictive
+from dubiety.tables.encode import Encoder
+
+_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU, "silu": nn.SiLU}
+
+
+@dataclass(frozen=True)
+class Task:
+    """The targets as `fit` takes them, and what they ask of the network."""
+
+    y: np.ndarray
+    likelihood: Likelihood
+    outputs: int
+    state: dict[str, Any]  # what the estimator must remember of them; storable
+
+
+class BayesianEstimator(BaseEstimator, ABC):
+    """A Bayesian dense network on a table.
+
+    Args:
+        method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
+        hidden: The width of each hidden layer.
+        effort: ``"quick"``, ``"default"`` or ``"thorough"``.
+        random_state: The seed; `None` for a fresh one at each fit.
+        activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
+        progress: Whether to draw a bar. By default, on a terminal or in a notebook, if it is slow.
+
+    Attributes:
+        posterior_: The `Posterior` over the network, whose inputs are the encoded columns.
+        encoder_: How the columns are read.
+    """
+
+    kinds: ClassVar[dict[str, type["BayesianEstimator"]]] = {}
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.kinds.setdefault(cls.kind, cls)
+
+    def __init__(
+        self,
+        method: str | Method = "auto",
+        hidden: int | Sequence[int] = (30, 30, 30),
+        effort: str = "default",
+        random_state: Any = 0,
+        *,
+        activation: str = "relu",
+        progress: bool | None = None,
+    ) -> None:
+        self.method = method
+        self.hidden = hidden
+        self.effort = effort
+        self.random_state = random_state
+        self.activation = activation
+        self.progress = progress
+
+    @abstractmethod
+    def _task(self, y: np.ndarray, method: Method | None) -> Task: ...
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to a DataFrame or an array. If that fails, an earlier fit is kept."""
+        frame = as_frame(X)
+        targets = as_targets(y, len(frame))
+        if len(frame) == 1:
+            raise InputError("Only 1 sample was given; error bars need at least two rows.")
+        task = self._task(targets, fitting.resolve_method(self.method))
+        encoder = Encoder.of(frame)
+        seed = self._seed()
+        widths = [encoder.width, *self._hidden(), task.outputs]
+        posterior = fitting.fit(
+            dense_network(widths, self.activation, seed),
+            (encoder.encode(frame), task.y),
+            task.likelihood,
+            method=self.method,
+            seed=seed,
+            progress=self.progress,
+            effort=self.effort,
+        )
+        names = list(frame.columns) if has_names(X) else None
+        self._adopt(
+            Fitted(encoder, names, frame.shape[1], widths, self.activation, task.state), posterior
+        )
+        return self
+
+    def predict_dist(self, X: Any) -> Predictive:
+        """The full predictive distribution, in float64 and the targets' own units."""
+        fitted, frame = self._fitted(), as_frame(X)
+        if fitted.names is None or not has_names(X):
+            if frame.shape[1] != fitted.columns:
+                raise InputError(
+                    f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
+                    f"{fitted.columns} features as input."
+                )
+            frame = frame.set_axis(fitted.names or [f"x{i}" for i in range(fitted.columns)], axis=1)
+        return self.posterior_.predictive(fitted.encoder.encode(frame), torch.float64)
+
+    def summary(self) -> str:
+        """What was fitted, and how each column was read."""
+        columns = [f"  {name}: {text}" for name, text in self._fitted().encoder.describe().items()]
+        return "\n".join([self.posterior_.summary(), "columns", *columns])
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, which ``dubiety.load(path)`` reads."""
+        fitted, parameters = self._fitted(), self.get_params(deep=False)
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            parameters["random_state"] = None
+        saved = SavedEstimator(self.kind, parameters, fitted, SavedPosterior.of(self.posterior_))
+        storage.write(path, saved)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _adopt(self, fitted: "Fitted", posterior: Any) -> None:
+        self.fitted_, self.posterior_, self.encoder_ = fitted, posterior, fitted.encoder
+        self.n_features_in_ = fitted.columns
+        if fitted.names is not None:
+            self.feature_names_in_ = np.array(fitted.names, object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
+
+    def _fitted(self) -> "Fitted":
+        if not hasattr(self, "fitted_"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first.")
+        return self.fitted_
+
+    def _hidden(self) -> list[int]:
+        widths: Any = self.hidden if np.ndim(self.hidden) else [self.hidden]
+        for width in widths:
+            require_count("Each width in hidden", width)
+        return [int(width) for width in widths]
+
+    def _seed(self) -> int:
+        state = self.random_state
+        if isinstance(state, np.random.RandomState):
+            return int(state.randint(2**31))
+        if state is None or isinstance(state, np.random.Generator):
+            return int(np.random.default_rng(state).integers(2**31))
+        require_count("random_state", state, 0)
+        return int(state)
+
+
+def dense_network(widths: Sequence[int], activation: str, seed: int = 0) -> nn.Sequential:
+    """Linear layers between the given widths, initialised as torch would."""
+    if activation not in _ACTIVATIONS:
+        raise InputError(
+            f"activation must be one of {', '.join(_ACTIVATIONS)}, not {activation!r}."
+        )
+    weights = sum(a * b for a, b in pairwise(widths))
+    budget.require(4 * weights, "The network", "Use narrower hidden layers.")
+    layers: list[nn.Module] = []
+    with randomness.borrowed(seed):
+        for inputs, units in pairwise(widths):
+            linear = nn.Linear(inputs, units, device="cpu", dtype=torch.float32)
+            layers += [linear, _ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers[:-1])
+
+
+@storage.storable
+@dataclass(frozen=True)
+class Fitted:
+    """What an estimator learns, besides its posterior."""
+
+    encoder: Encoder
+    names: list[str] | None
+    columns: int
+    widths: list[int]
+    activation: str
+    target: dict[str, Any]
+
+
+@storage.storable
+@dataclass(frozen=True)
+class SavedEstimator:
+    """An estimator, as a model file holds it."""
+
+    kind: str
+    parameters: dict[str, Any]
+    fitted: Fitted
+    posterior: SavedPosterior
+
+    def restore(self) -> BayesianEstimator:
+        estimator = BayesianEstimator.kinds[self.kind](**self.parameters)
+        network = dense_network(self.fitted.widths, self.fitted.activation)
+        estimator._adopt(self.fitted, self.posterior.onto(network))
+        return estimator

@@ -1,0 +1,58 @@
+"""Classification on a table."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils import column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from dubiety.errors import InputError
+from dubiety.estimators.base import BayesianEstimator, Fitted, Task
+from dubiety.estimators.validation import as_refusals
+from dubiety.likelihoods import Categorical
+from dubiety.methods import Method
+from dubiety.predictive import Predictive
+
+MAX_CLASSES = 1000
+
+
+class BayesianClassifier(ClassifierMixin, BayesianEstimator):
+    """Predicts a class, with honest probabilities. Options are as for `BayesianEstimator`.
+
+    >>> x = np.linspace(-3, 3, 60)[:, None]
+    >>> model = BayesianClassifier().fit(x, np.where(x[:, 0] > 0, "warm", "cold"))
+    >>> model.predict([[-2], [2]]).tolist()
+    ['cold', 'warm']
+    """
+
+    kind = "classifier"
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable class."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`."""
+        return self.predict_dist(X).probs.numpy()
+
+    def predict_dist(self, X: Any) -> Predictive:
+        """The full predictive distribution. Its `log_prob` takes labels, as `fit` did."""
+        predictive = super().predict_dist(X)
+        predictive.classes = self.classes_.tolist()
+        return predictive
+
+    def _task(self, y: np.ndarray, method: Method | None) -> Task:
+        with as_refusals():
+            y = column_or_1d(y, warn=True)
+            check_classification_targets(y)
+            classes, numbers = np.unique(y, return_inverse=True)
+        if not 2 <= len(classes) <= MAX_CLASSES:
+            raise InputError(f"y has {len(classes):,} class(es); it needs 2 to {MAX_CLASSES:,}.")
+        state = {"classes": classes.tolist(), "dtype": classes.dtype.str}
+        return Task(numbers, Categorical(), len(classes), state)
+
+    def _adopt(self, fitted: Fitted, posterior: Any) -> None:
+        super()._adopt(fitted, posterior)
+        self.classes_ = np.array(fitted.target["classes"], fitted.target["dtype"])
