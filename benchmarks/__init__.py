@@ -1,0 +1,1 @@
+"""Benchmarks: dubiety and its peers, side by side. Run `python -m benchmarks --help`."""
