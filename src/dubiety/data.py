@@ -43,7 +43,7 @@ def take(x: Inputs, rows: slice | Tensor) -> Inputs:
 def as_tensor(value: Any, name: str) -> Tensor:
     """`value` as a tensor of real numbers."""
     if isinstance(value, Tensor):
-        tensor = value.detach().to_dense()
+        tensor = value.to_dense()
     else:
         try:
             array = np.asarray(value)
@@ -125,7 +125,7 @@ def as_data(data: Any, seed: int) -> Data:
     inputs, targets = as_inputs(x), checked(y, "y")
     if count(inputs) != len(targets):
         raise InputError(f"X has {count(inputs)} rows, but y has {len(targets)}.")
-    return Data(inputs, targets)
+    return Data(each(Tensor.detach, inputs), targets.detach())
 
 
 def _split(batch: Any) -> tuple[Any, Any]:

@@ -13,7 +13,8 @@ from dubiety.errors import InputError, NumericalError
 from dubiety.families import Family, LocationScale
 from dubiety.likelihoods import Continuous, Likelihood
 from dubiety.network import Network
-from dubiety.priors import Density, Hierarchical, Prior
+from dubiety.priors import Hierarchical, Prior
+from dubiety.priors.base import Density
 from dubiety.units import Units
 
 

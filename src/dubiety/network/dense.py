@@ -105,7 +105,7 @@ class Dense:
         # The kernel works on raw addresses, so nothing of another size or type may reach it.
         if w.shape[1] < self._size or x.shape[1] != self._inputs or w.dtype != space.tiles.dtype:
             raise ValueError(f"Weights {w.shape} or inputs {x.shape} do not suit this network.")
-        kernel.pack(x.contiguous().numpy(), space.tiles[: -(-len(x) // TILE)])
+        kernel.pack(x.detach().contiguous().numpy(), space.tiles[: -(-len(x) // TILE)])
         outputs = np.empty((len(w), self._outputs, len(x)), w.dtype)
         self._run(threads, False, w, space, len(x), outputs, w)
         return torch.from_numpy(outputs.transpose(0, 2, 1))
