@@ -4,8 +4,11 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numba
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 
 from dubiety.data import Data
@@ -16,7 +19,7 @@ from dubiety.progress import Advance
 
 Gradient = Callable[[Tensor, Data], Tensor]
 
-_MOMENTUM, _MEMORY = 0.9, 0.99
+_MOMENTUM, _MEMORY, _TINY = 0.9, 0.99, 1e-24
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,9 @@ def ascend(
     with nullcontext() if model.pretrained else model.network.estimating_statistics(len(start)):
         for step in range(1, steps + 1):
             g = gradient(position, next(batches))
-            mean.lerp_(g, 1 - _MOMENTUM)
-            square.mul_(_MEMORY).addcmul_(g, g, value=1 - _MEMORY)
             debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
             schedule = min(1, step / 10, 2 * (steps + 1 - step) / steps)
-            direction = torch.sqrt(square, out=g).add_(1e-12)
-            position.addcmul_(torch.div(mean, direction, out=g), rates, value=debias * schedule)
+            _adam(position, g, mean, square, rates, debias * schedule)
             advance(1)
     if not position.isfinite().all():
         raise NumericalError(
@@ -81,6 +81,35 @@ def ascend(
             "X, and that X and y are not huge for its precision."
         )
     return position
+
+
+def _moments(g: Any, mean: Any, square: Any, fast: Any, slow: Any, tiny: Any) -> tuple[Any, Any]:
+    """The running moments, for numbers or tensors. `tiny` keeps idle ones clear of denormals."""
+    return mean + fast * (g - mean + tiny), square + slow * (g * g - square + tiny)
+
+
+register_jitable(_moments)
+
+
+def _adam(x: Tensor, g: Tensor, mean: Tensor, square: Tensor, rates: Tensor, size: float) -> None:
+    if x.is_cpu and x.dtype.itemsize >= 4:  # one pass over memory, where torch makes a dozen
+        _adam_compiled(
+            *[t.detach().numpy() for t in (x, g.contiguous(), mean, square, rates)], size
+        )
+        return
+    mean[:], square[:] = _moments(g, mean, square, 1 - _MOMENTUM, 1 - _MEMORY, _TINY)
+    x.addcmul_(mean / square.sqrt(), rates, value=size)
+
+
+@numba.njit(cache=True, nogil=True, fastmath={"contract", "nsz"}, error_model="numpy")
+def _adam_compiled(x: Any, g: Any, mean: Any, square: Any, rates: Any, size: float) -> None:
+    real = x.dtype.type
+    constants = (real(1 - _MOMENTUM), real(1 - _MEMORY), real(_TINY))
+    for s in range(len(x)):
+        for i in range(len(rates)):
+            m, v = _moments(g[s, i], mean[s, i], square[s, i], *constants)
+            mean[s, i], square[s, i] = m, v
+            x[s, i] += real(size) * rates[i] * m / math.sqrt(v)
 
 
 def rates_for(model: Model, states: Tensor) -> Tensor:

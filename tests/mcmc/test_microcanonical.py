@@ -46,6 +46,19 @@ def test_trajectories_are_reversible_and_keep_unit_speed():
     torch.testing.assert_close((back.position, back_error), (start.position, -error))
 
 
+def test_other_devices_take_the_same_trajectory(monkeypatch):
+    target = Normal([1, 2, 0.5])
+    arguments = (
+        target,
+        particle(target),
+        torch.full((3, 1), 0.2).double(),
+        torch.rand(3, 3).double(),
+    )
+    expected = trajectory(*arguments)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    torch.testing.assert_close(trajectory(*arguments), expected)
+
+
 @pytest.mark.parametrize("std", [[3.0], [1, 1], torch.logspace(-3, 2, 30).tolist()], ids=len)
 def test_it_tunes_itself_to_any_scale(std):
     target = Normal(std)

@@ -2,6 +2,7 @@ import torch
 from support import LinearProblem, mlp, sine
 
 import dubiety
+from dubiety.methods import MAP
 
 
 def test_finds_the_mode_of_linear_regression():
@@ -15,3 +16,14 @@ def test_pretrained_weights_stay_and_the_noise_is_fitted():
     torch.testing.assert_close(p.mean, net(x)[:, 0])
     torch.testing.assert_close(p.std[0], (y - p.mean).square().mean().sqrt(), rtol=0.01, atol=0)
     assert not p.epistemic_std.any()
+
+
+def test_other_devices_train_alike(monkeypatch):
+    net, data = mlp(1, 5, 2, activation=torch.nn.ELU).double(), sine(50)
+
+    def weights():
+        return dubiety.fit(net, data, "heteroscedastic", method=MAP(epochs=30)).sample_weights(1)
+
+    expected = weights()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    torch.testing.assert_close(weights(), expected)

@@ -47,6 +47,26 @@ def test_kernel_with_fixed_weights(parameters):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("widths", "activation", "bias"),
+    [((90, 30, 2), nn.ReLU, True), ((300, 87, 5, 1), nn.SiLU, False), ((64, 3), nn.ReLU, True)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_mostly_zero_inputs_take_a_shortcut_to_the_same_bits(widths, activation, bias, dtype):
+    net = mlp(*widths, activation=activation, bias=bias).to(dtype)
+    dense = torch.randn(150, widths[0], dtype=dtype)
+    x = dense * (torch.rand_like(dense) < 0.05)
+    x[7] = 0
+    for found, expected in both_paths(net, x, 3):
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    network = Network(net, x)
+    network.vjp(weights := network.weights[None], x)[1](torch.ones(1, 150, widths[-1], dtype=dtype))
+    assert len(network._dense._spare[0].compressed[0]) == 151
+    assert torch.equal(
+        network.forward(weights, x), network.forward(weights, torch.cat([x, dense]))[:, :150]
+    )
+
+
 def test_workspace_is_clean_between_batches_of_different_sizes():
     x = torch.randn(200, 3)
     network = Network(mlp(3, 9, 2), x)
@@ -91,7 +111,7 @@ def test_every_cpus_blocks_give_the_same_products(features, expected):
     # LLVM splits vectors that are too wide for this machine, so every shape can run here.
     registers = simd.Registers.of(features)
     assert registers == expected
-    product, outer, collapse = simd.operations(registers)
+    product, outer, collapse, gather, scatter = simd.operations(registers)
     units, depth, rows = 15, 13, simd.TILE
 
     @numba.njit
@@ -107,6 +127,22 @@ def test_every_cpus_blocks_give_the_same_products(features, expected):
     torch.testing.assert_close(out, (w @ x + bias[:, None]).relu())
     torch.testing.assert_close(gradient, out @ x.T, rtol=1e-4, atol=1e-4)
     assert not sums.any()
+
+    @numba.njit
+    def run_sparse(*addresses):
+        gather(np.float32(0), (*addresses, 2, 112))
+        scatter(np.float32(0), (*addresses, 2, 112))
+
+    line, table, columns, values = (
+        torch.ones(112),
+        torch.randn(5, 112),
+        torch.tensor([4, 1]),
+        torch.randn(2),
+    )
+    total = 1 + values @ table[columns]
+    updated = table.index_add(0, columns, values[:, None] * total)
+    run_sparse(*(tensor.data_ptr() for tensor in (line, table, columns, values)))
+    torch.testing.assert_close((line, table), (total, updated))
 
 
 def test_single_precision_functions():

@@ -10,9 +10,11 @@ accept step; the bias is held down by keeping the energy error small.
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numba
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
@@ -43,15 +45,59 @@ class Tuning:
     tolerance: float  # the variance of a trajectory's energy error, per dimension
 
 
-def _turn(direction: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-    """The exact flow of the direction for ``time * (D - 1)``, and its growth of the momentum."""
-    strength = vector_norm(force, dim=1, keepdim=True).clamp_(min=1e-30)
-    cosine = vecdot(direction, force).unsqueeze_(1).div_(strength)
-    angle = strength * time
-    sinh, cosh = angle.sinh(), angle.cosh()
-    growth = torch.addcmul(cosh, cosine, sinh)
-    push = sinh.addcmul_(cosine, cosh).sub_(cosine).div_(strength)
-    return torch.addcmul(direction, force, push).div_(growth), growth
+def _rotation(strength: Any, along: Any, time: Any) -> tuple[Any, Any]:
+    """The exact flow of the direction over ``time * (D - 1)``, for numbers or tensors.
+
+    For a force of norm `strength`, whose product with the direction is `along`, the direction
+    becomes ``(direction + push * force) / growth``. Returns `push` and `growth`.
+    """
+    cosine, rise = along / strength, math.e ** (strength * time)
+    sinh, cosh = (rise - 1 / rise) / 2, (rise + 1 / rise) / 2
+    return (sinh + cosine * (cosh - 1)) / strength, cosh + cosine * sinh
+
+
+register_jitable(error_model="numpy")(_rotation)
+
+
+def _advance(
+    position: Tensor,
+    direction: Tensor,
+    gradient: Tensor,
+    motion: Tensor,
+    scale: Tensor,
+    total: Tensor,
+) -> None:
+    """Turn for the time ``motion[:, 0]`` and drift for ``motion[:, 1]``, in place.
+
+    `total` ``(C,)`` is multiplied by the growth of the momentum.
+    """
+    if position.is_cpu and position.dtype.itemsize >= 4:
+        tensors = (position, direction, gradient.contiguous(), motion, scale, total)
+        _advance_compiled(*[tensor.numpy() for tensor in tensors])
+        return
+    force = gradient * scale
+    strength = vector_norm(force, dim=1).double() + 1e-30
+    push, growth = _rotation(strength, vecdot(direction, force), motion[:, 0])
+    direction.addcmul_(force, push.to(force)[:, None]).div_(growth[:, None])
+    position.addcmul_(direction * scale, motion[:, 1:])
+    total *= growth
+
+
+@numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
+def _advance_compiled(x: Any, u: Any, g: Any, motion: Any, scale: Any, total: Any) -> None:
+    real = x.dtype.type
+    for c in range(len(x)):
+        squares, along = real(0), real(0)
+        for i in range(x.shape[1]):
+            force = g[c, i] * scale[c, i]
+            squares += force * force
+            along += force * u[c, i]
+        push, growth = _rotation(math.sqrt(squares) + 1e-30, along, motion[c, 0])
+        keep, pull, drift = real(1 / growth), real(push / growth), motion[c, 1]
+        for i in range(x.shape[1]):
+            u[c, i] = keep * u[c, i] + pull * g[c, i] * scale[c, i]
+            x[c, i] += drift * u[c, i] * scale[c, i]
+        total[c] *= growth
 
 
 def trajectory(
@@ -59,18 +105,17 @@ def trajectory(
 ) -> tuple[Particle, Tensor]:
     """Take isokinetic leapfrog steps; return the end, and the error in energy ``(C,)``."""
     freedom = start.position.shape[1] - 1
-    stride, time = step_size * scale, step_size / freedom
-    direction, growth = _turn(start.direction, start.gradient * scale, time / 2)
-    position, growths = torch.addcmul(start.position, stride, direction), [growth]
+    shares = [[[0.5 / freedom, 1]], [[1 / freedom, 1]], [[0.5 / freedom, 0]]]
+    first, middle, last = step_size.new_tensor(shares) * step_size
+    position, direction = start.position.clone(), start.direction.clone()
+    growth = torch.ones_like(start.log_density)
+    _advance(position, direction, start.gradient, first, scale, growth)
     for _ in range(steps - 1):
-        direction, growth = _turn(direction, target.gradient(position).mul_(scale), time)
-        position = torch.addcmul(position, stride, direction)
-        growths.append(growth)
+        _advance(position, direction, target.gradient(position), middle, scale, growth)
     log_density, gradient = target.log_joint(position)
-    direction, growth = _turn(direction, gradient * scale, time / 2)
-    kinetic = freedom * torch.cat([*growths, growth], 1).double().log().sum(1)
+    _advance(position, direction, gradient, last, scale, growth)
     end = Particle(position, direction, log_density, gradient)
-    return end, kinetic - (log_density - start.log_density)
+    return end, freedom * growth.log() - (log_density - start.log_density)
 
 
 def transition(

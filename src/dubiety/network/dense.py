@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.network import kernel
+from dubiety.network import kernel, sparse
 from dubiety.network.layout import Layout
 from dubiety.network.simd import HOST, TILE
 from dubiety.network.trace import DenseLayer
@@ -26,6 +26,8 @@ _KINDS = {
 _RECORD_BYTES = 8 << 20
 # Multiply-adds below which waking a second thread costs more than it saves.
 _PARALLEL_WORK = 100_000
+# The sparse first layer wins with at least this many inputs, and this share of them nonzero.
+_SPARSE_INPUTS, _SPARSE_SHARE = 64, 0.3
 # Numba's fallback thread pool aborts the process if two threads enter it together.
 _POOL = threading.Lock()
 
@@ -47,6 +49,8 @@ class _Workspace:
     tiles: np.ndarray
     records: np.ndarray
     scratch: np.ndarray
+    tables: np.ndarray
+    compressed: tuple[np.ndarray, ...] = ()
 
 
 class Dense:
@@ -68,6 +72,7 @@ class Dense:
         self._widest = max(layer.units for layer in layers)
         self._constants = self._zeros(TILE + self._widest)
         self._constants[:TILE] = 1
+        self._uncompressed = (np.zeros(0, np.int64), np.zeros(0, np.int64), self._zeros(0))
         self._spare: list[_Workspace] = []
 
     def __getstate__(self) -> dict[str, object]:
@@ -81,8 +86,8 @@ class Dense:
     def forward(self, weights: Tensor, x: Tensor) -> Tensor:
         """Outputs ``(S, N, O)``, keeping nothing."""
         threads = self._threads(weights, len(x))
-        tiles = self._zeros(-(-len(x) // TILE), self._inputs * TILE)
-        space = _Workspace((), tiles, self._zeros(threads, 1, self._record), self._zeros(1, 1))
+        records, scratch = self._zeros(threads, 1, self._record), self._zeros(1, 1)
+        space = _Workspace((), self._tiles(len(x)), records, scratch, self._tables(threads))
         return self._outputs_of(weights.contiguous().numpy(), x, threads, space)
 
     def vjp(self, weights: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -95,7 +100,7 @@ class Dense:
             if gradient.shape != outputs.shape or gradient.dtype != outputs.dtype:
                 raise ValueError(f"A gradient {gradient.shape} does not suit {outputs.shape}.")
             out = np.empty_like(w)
-            self._run(threads, True, w, space, len(x), gradient.mT.contiguous().numpy(), out)
+            self._run(threads, True, w, space, gradient.mT.contiguous().numpy(), out)
             self._spare = [space]
             return torch.from_numpy(out)
 
@@ -105,9 +110,14 @@ class Dense:
         # The kernel works on raw addresses, so nothing of another size or type may reach it.
         if w.shape[1] < self._size or x.shape[1] != self._inputs or w.dtype != space.tiles.dtype:
             raise ValueError(f"Weights {w.shape} or inputs {x.shape} do not suit this network.")
-        kernel.pack(x.detach().contiguous().numpy(), space.tiles[: -(-len(x) // TILE)])
+        rows = np.ascontiguousarray(x.numpy(force=True), w.dtype)
+        space.compressed = self._uncompressed
+        if self._inputs >= _SPARSE_INPUTS:
+            space.compressed = sparse.compress(rows, int(_SPARSE_SHARE * rows.size))
+        if not len(space.compressed[0]):
+            kernel.pack(rows, space.tiles)
         outputs = np.empty((len(w), self._outputs, len(x)), w.dtype)
-        self._run(threads, False, w, space, len(x), outputs, w)
+        self._run(threads, False, w, space, outputs, w)
         return torch.from_numpy(outputs.transpose(0, 2, 1))
 
     def _workspace(self, stack: int, size: int, tiles: int, threads: int) -> _Workspace:
@@ -119,10 +129,19 @@ class Dense:
         scratch = 2 * self._widest * TILE + size * HOST.width // self._dtype.itemsize
         return _Workspace(
             (stack, size, threads),
-            self._zeros(tiles, self._inputs * TILE),
+            self._tiles(tiles * TILE),
             self._zeros(stack, tiles, self._record),
             self._zeros(threads, -(-scratch // TILE) * TILE),
+            self._tables(threads),
         )
+
+    def _tiles(self, rows: int) -> np.ndarray:
+        return torch.empty(
+            -(-rows // TILE), self._inputs * TILE, dtype=self._dtype, device="cpu"
+        ).numpy()
+
+    def _tables(self, threads: int) -> np.ndarray:
+        return self._zeros(threads, self._inputs + 1, -(-self._table[0, kernel.UNITS] // 16) * 16)
 
     def _zeros(self, *shape: int) -> np.ndarray:
         return torch.zeros(shape, dtype=self._dtype, device="cpu").numpy()  # aligned to 64 bytes
@@ -137,19 +156,18 @@ class Dense:
         backward: bool,
         w: np.ndarray,
         space: _Workspace,
-        rows: int,
         outputs: np.ndarray,
         gradients: np.ndarray,
     ) -> None:
-        tiles = space.tiles[: -(-rows // TILE)]
-        arrays = (self._table, w, tiles, space.records, self._constants, outputs, space.scratch)
+        shared = (self._table, self._constants, space.tiles, *space.compressed)
+        arrays = (*shared, w, space.records, space.tables, outputs, space.scratch, gradients)
         if threads == 1:
-            kernel.run(1, backward, *arrays, gradients)
+            kernel.run(1, backward, arrays)
             return
         with _POOL:
             before = numba.get_num_threads()
             numba.set_num_threads(threads)
             try:
-                kernel.run(threads, backward, *arrays, gradients)
+                kernel.run(threads, backward, arrays)
             finally:
                 numba.set_num_threads(before)

@@ -11,8 +11,8 @@ import numba
 import numpy as np
 
 from dubiety import vectormath
-from dubiety.network import simd
-from dubiety.network.simd import GATE, RECTIFY, SCALE, STORE, TILE
+from dubiety.network import simd, sparse
+from dubiety.network.simd import GATE, RECTIFY, SCALE, STORE, TILE, address
 from dubiety.vectormath import exp, normal_cdf, tanh
 
 IDENTITY, RELU, TANH, GELU, SILU = range(5)
@@ -21,13 +21,8 @@ IDENTITY, RELU, TANH, GELU, SILU = range(5)
 # VALUES and SLOPES index a tile's record of activations.
 INPUTS, UNITS, WEIGHT, BIAS, ACTIVATION, VALUES, SLOPES = range(7)
 
-product, outer, collapse = simd.operations(simd.HOST)
+product, outer, collapse, *_ = simd.operations(simd.HOST)
 _VECTOR_BYTES = simd.HOST.width
-
-
-@numba.njit(inline="always")
-def _at(array: np.ndarray, index: int) -> int:
-    return np.int64(array.ctypes.data) + index * array.itemsize  # type: ignore[return-value]
 
 
 @numba.njit(fastmath={"contract"}, error_model="numpy")
@@ -52,37 +47,48 @@ def _activate(kind: int, values: np.ndarray, slopes: np.ndarray) -> None:
             values[i], slopes[i] = x * gate, gate + x * density
 
 
-@numba.njit
-def _forward(layers: Any, w: Any, tiles: Any, records: Any, constants: Any, out: Any) -> None:
-    zeros = _at(constants, TILE)
-    for t in range(len(tiles)):
+# `_nrt=False` drops reference counting of slices, on which the threads would contend.
+@numba.njit(_nrt=False)
+def _forward(shared: Any, w: Any, records: Any, table: Any, out: Any) -> None:
+    layers, constants, tiles, compressed = shared
+    zeros, is_sparse = constants[TILE:], len(compressed[0]) > 0
+    if is_sparse:
+        sparse.load(table, w[layers[0, WEIGHT] :], layers[0, UNITS])
+    for t in range(-(-out.shape[1] // TILE)):
         record = records[t % len(records)]  # a single record is reused when none need be kept
         rows = min(TILE, out.shape[1] - t * TILE)
-        source = _at(tiles[t], 0)
-        for layer in layers:
+        source = address(tiles, t * tiles.shape[1])
+        for i in range(len(layers)):
+            layer = layers[i]
             depth, units, kind = layer[INPUTS], layer[UNITS], layer[ACTIVATION]
             values = record[layer[VALUES] : layer[VALUES] + units * TILE]
-            bias = zeros if layer[BIAS] < 0 else _at(w, layer[BIAS])
-            addresses = (_at(values, 0), _at(w, layer[WEIGHT]), bias, source, source)
-            finish = RECTIFY if kind == RELU else STORE
-            product(w[0], (*addresses, units, depth, depth, 1, rows, finish))
+            bias = zeros if layer[BIAS] < 0 else w[layer[BIAS] :]
+            if is_sparse and i == 0:
+                sparse.forward(table, compressed, t * TILE, rows, bias, kind == RELU, values)
+            else:
+                operands = (address(values, 0), address(w, layer[WEIGHT]), address(bias, 0), source)
+                finish = RECTIFY if kind == RELU else STORE
+                product(w[0], (*operands, source, units, depth, depth, 1, rows, finish))
             if kind > RELU:
                 _activate(kind, values, record[layer[SLOPES] :])
-            source = _at(values, 0)
+            source = address(values, 0)
         for j in range(len(out)):
             last, target = record[layers[-1, VALUES] + j * TILE :], out[j, t * TILE :]
             for r in range(rows):
                 target[r] = last[r]
 
 
-@numba.njit
+@numba.njit(_nrt=False)
 def _backward(
-    layers: Any, w: Any, tiles: Any, records: Any, constants: Any, pulled: Any, scratch: Any
+    shared: Any, w: Any, records: Any, table: Any, pulled: Any, scratch: Any, gradient: Any
 ) -> None:
-    ones, zeros = _at(constants, 0), _at(constants, TILE)
-    slab = (len(constants) - TILE) * TILE
-    sums = _at(scratch, 2 * slab)
-    for t in range(len(tiles) - 1, -1, -1):  # the last tiles are the ones still in cache
+    layers, constants, tiles, compressed = shared
+    ones, zeros = address(constants, 0), address(constants, TILE)
+    slab, is_sparse = (len(constants) - TILE) * TILE, len(compressed[0]) > 0
+    sums = address(scratch, 2 * slab)
+    if is_sparse:
+        table[:] = 0
+    for t in range((pulled.shape[1] - 1) // TILE, -1, -1):  # the last tiles are still in cache
         rows = min(TILE, pulled.shape[1] - t * TILE)
         for j in range(len(pulled)):
             given, target = pulled[j, t * TILE :], scratch[j * TILE :]
@@ -90,40 +96,36 @@ def _backward(
                 target[r] = given[r]
             for r in range(rows, TILE):
                 target[r] = 0
-        record, delta, spare = records[t], _at(scratch, 0), _at(scratch, slab)
+        record, side = records[t], 0  # the output gradients alternate between two slabs
         for i in range(len(layers) - 1, -1, -1):
-            layer, below = layers[i], layers[i - 1]
+            layer, below, delta = layers[i], layers[i - 1], address(scratch, side)
             depth, units = layer[INPUTS], layer[UNITS]
-            source = _at(record, below[VALUES]) if i else _at(tiles[t], 0)
-            outer(w[0], (sums + layer[WEIGHT] * _VECTOR_BYTES, delta, source, units, depth, rows))
+            if is_sparse and i == 0:
+                sparse.backward(table, compressed, t * TILE, rows, scratch[side:], units)
+            else:
+                source = address(record, below[VALUES]) if i else address(tiles[t], 0)
+                place = sums + layer[WEIGHT] * _VECTOR_BYTES
+                outer(w[0], (place, delta, source, units, depth, rows))
             if layer[BIAS] >= 0:
                 outer(w[0], (sums + layer[BIAS] * _VECTOR_BYTES, delta, ones, units, 1, rows))
             if i:
-                kind = below[ACTIVATION]
+                kind, side = below[ACTIVATION], slab - side
                 finish = STORE if kind == IDENTITY else GATE if kind == RELU else SCALE
-                addresses = (spare, _at(w, layer[WEIGHT]), zeros, delta, _at(record, below[SLOPES]))
-                product(w[0], (*addresses, depth, units, 1, depth, rows, finish))
-                delta, spare = spare, delta
-
-
-@numba.njit
-def _share(thread: int, threads: int, backward: bool, arrays: Any) -> None:
-    """One thread's part of the stack."""
-    layers, weights, tiles, records, constants, outputs, scratch, gradients = arrays
-    for s in range(thread, len(weights), threads):
-        w, record = weights[s], records[s % len(records)]
-        if backward:
-            _backward(layers, w, tiles, record, constants, outputs[s], scratch[thread])
-            sums = _at(scratch[thread], 2 * (len(constants) - TILE) * TILE)
-            collapse(w[0], (_at(gradients[s], 0), sums, len(w)))
-        else:
-            _forward(layers, w, tiles, record, constants, outputs[s])
+                operands = (address(scratch, side), address(w, layer[WEIGHT]), zeros, delta)
+                slopes = address(record, below[SLOPES])
+                product(w[0], (*operands, slopes, depth, units, 1, depth, rows, finish))
+    skip, units = layers[0, WEIGHT], layers[0, UNITS]
+    resume = skip + is_sparse * units * layers[0, INPUTS]
+    for start, stop in ((0, skip), (resume, len(w))):
+        collapse(w[0], (address(gradient, start), sums + start * _VECTOR_BYTES, stop - start))
+    if is_sparse:
+        sparse.unload(table, gradient[skip:], units)
 
 
 @numba.njit(cache=True, nogil=True)
 def pack(x: np.ndarray, tiles: np.ndarray) -> None:
     """Copy rows ``(N, K)`` into slabs ``(tiles, K * TILE)``, padding the last with zeros."""
-    for t in range(len(tiles)):
+    for t in range(-(-len(x) // TILE)):
         slab, rows = tiles[t].reshape(-1, TILE), x[t * TILE : (t + 1) * TILE]
         if len(rows) < TILE:
             slab[:] = 0
@@ -132,18 +134,29 @@ def pack(x: np.ndarray, tiles: np.ndarray) -> None:
                 slab[k, r] = rows[r, k]
 
 
+@numba.njit(_nrt=False)
+def _share(thread: int, threads: int, backward: bool, arrays: Any) -> None:
+    """One thread's part of the stack."""
+    shared = (arrays[0], arrays[1], arrays[2], (arrays[3], arrays[4], arrays[5]))
+    weights, records, tables, outputs, scratch, gradients = arrays[6:]
+    for s in range(thread, len(weights), threads):
+        w, record, table = weights[s], records[s % len(records)], tables[thread]
+        if backward:
+            _backward(shared, w, record, table, outputs[s], scratch[thread], gradients[s])
+        else:
+            _forward(shared, w, record, table, outputs[s])
+
+
 def _cached_entry() -> Any:
-    edition = vectormath.edition(simd.__file__)
+    edition = vectormath.edition(simd.__file__, sparse.__file__)
 
     @numba.njit(cache=True, nogil=True, parallel=True)
-    def run(threads, backward, layers, weights, tiles, records, constants, outputs, scratch, out):  # type: ignore[no-untyped-def]
+    def run(threads: int, backward: bool, arrays: Any) -> int:
         if threads == 1:  # no thread pool is touched, which keeps a forked process safe
-            arrays = (layers, weights, tiles, records, constants, outputs, scratch, out)
-            _share(np.int64(0), threads, backward, arrays)
+            _share(0 * threads, threads, backward, arrays)
         else:
             for thread in numba.prange(threads):
-                shared = (layers, weights, tiles, records, constants, outputs, scratch, out)
-                _share(np.int64(thread), threads, backward, shared)
+                _share(np.int64(thread), threads, backward, arrays)
         return edition
 
     return run

@@ -7,8 +7,11 @@ shapes follow from the CPU's register file.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, config
@@ -43,6 +46,12 @@ class Registers(NamedTuple):
 
 _FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
 HOST = Registers.of(get_host_cpu_features() if _FEATURES is None else _FEATURES)
+
+
+@numba.njit(inline="always")
+def address(array: Any, index: int) -> Any:
+    """Where element `index` of a contiguous array lies."""
+    return np.int64(array.ctypes.data) + index * array.itemsize
 
 
 class _Emitter:
@@ -82,8 +91,11 @@ class _Emitter:
     def accumulator(self, value: ir.Value) -> ir.Value:
         return cgutils.alloca_once_value(self.builder, value)
 
+    def multiply_add(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return self.builder.call(self._fma, [a, b, c])
+
     def accumulate(self, total: ir.Value, a: ir.Value, b: ir.Value) -> None:
-        self.builder.store(self.builder.call(self._fma, [a, b, self.builder.load(total)]), total)
+        self.builder.store(self.multiply_add(a, b, self.builder.load(total)), total)
 
     def where_positive(self, test: ir.Value, value: ir.Value) -> ir.Value:
         # Unordered, so that a NaN passes through as it does in torch.
@@ -161,16 +173,16 @@ def _outer(e: _Emitter, registers: Registers, *arguments: ir.Value) -> None:
     """``sums[j, k] += d[j] * x[k]``, each sum kept as a vector of partial sums."""
     sums, d, x = map(e.pointer, arguments[:3])
     units, depth, rows = arguments[3:]
-    tall, wide = (3, 4) if registers.number == 16 else (5, 5)
-    for j, height in e.blocks(units, (tall, 2, 1)):
-        for k, width in e.blocks(depth, (wide, 2, 1)):
+    side = 3 if registers.number == 16 else 5
+    for j, height in e.blocks(units, (side, 2, 1)):
+        for k, width in e.blocks(depth, (side, 2, 1)):
             corner = e.at(e.at(sums, j, depth, e.lanes), k, e.lanes)
             places = {
                 (r, c): e.at(e.at(corner, r, depth, e.lanes), c * e.lanes)
                 for r in range(height)
                 for c in range(width)
             }
-            totals = {cell: e.accumulator(e.load(place)) for cell, place in places.items()}
+            totals = {cell: e.accumulator(e.zero) for cell in places}
             with e.loop(_INDEX(0), rows, e.lanes) as row:
                 ds = [e.load(e.at(e.at(e.at(d, j, TILE), row), r * TILE)) for r in range(height)]
                 for c in range(width):
@@ -178,7 +190,7 @@ def _outer(e: _Emitter, registers: Registers, *arguments: ir.Value) -> None:
                     for r in range(height):
                         e.accumulate(totals[r, c], ds[r], column)
             for cell, place in places.items():
-                e.store(e.builder.load(totals[cell]), place)
+                e.store(e.builder.fadd(e.builder.load(totals[cell]), e.load(place)), place)
 
 
 def _collapse(e: _Emitter, registers: Registers, *arguments: ir.Value) -> None:
@@ -204,7 +216,35 @@ def _alternate(e: _Emitter, first: ir.Value, second: ir.Value, start: int) -> ir
     return e.builder.shuffle_vector(first, second, mask)
 
 
-def operations(registers: Registers) -> tuple[Any, Any, Any]:
-    """The intrinsics ``product``, ``outer`` and ``collapse`` for a register file."""
-    product, outer, collapse = (_intrinsic(f, registers) for f in (_product, _outer, _collapse))
-    return product, outer, collapse
+def _sparse(e: _Emitter, registers: Registers, *arguments: ir.Value, gather: bool) -> None:
+    """``line += values[i] * table[columns[i]]``, or ``table[columns[i]] += values[i] * line``."""
+    b = e.builder
+    line, table, values = (e.pointer(arguments[i]) for i in (0, 1, 3))
+    columns, (count, width) = b.inttoptr(arguments[2], _INDEX.as_pointer()), arguments[4:]
+    for start, size in e.blocks(width, (4 * e.lanes, 2 * e.lanes, e.lanes)):
+        offsets = [b.add(start, _INDEX(lane)) for lane in range(0, size, e.lanes)]
+        held = [e.accumulator(e.load(e.at(line, offset))) for offset in offsets]
+        with e.loop(_INDEX(0), count, 1) as i:
+            row, value = e.at(table, b.load(e.at(columns, i)), width), e.broadcast(e.at(values, i))
+            for offset, part in zip(offsets, held, strict=True):
+                stored = e.load(e.at(row, offset))
+                if gather:
+                    e.accumulate(part, value, stored)
+                else:
+                    e.store(e.multiply_add(value, b.load(part), stored), e.at(row, offset))
+        for offset, part in zip(offsets, held, strict=True):
+            e.store(b.load(part), e.at(line, offset))
+
+
+class Operations(NamedTuple):
+    product: Any
+    outer: Any
+    collapse: Any
+    gather: Any
+    scatter: Any
+
+
+def operations(registers: Registers) -> Operations:
+    """The intrinsics for a register file."""
+    sparse = [partial(_sparse, gather=gather) for gather in (True, False)]
+    return Operations(*(_intrinsic(f, registers) for f in [_product, _outer, _collapse, *sparse]))
