@@ -52,16 +52,17 @@ def test_gradient_is_the_slope_of_the_log_joint(name, prior):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_single_precision_gradient_equals_autograd(name):
+def test_closed_forms_equal_autograd_in_single_precision(name):
     model, states = case(name, dtype=torch.float32)
     arguments = (
         model.network.forward(states, model.data.x),
         model.data.y,
         states[:, model.network.size :],
     )
-    expected = Likelihood.gradient(model.likelihood, *arguments)
+    value = model.likelihood.given(*arguments[::2]).log_prob(model.data.y).double().sum((1, 2))
+    expected = (value, *Likelihood.gradient(model.likelihood, *arguments))
     torch.testing.assert_close(
-        model.likelihood.gradient(*arguments), expected, rtol=1e-4, atol=1e-4
+        model.likelihood.value_and_gradient(*arguments), expected, rtol=1e-4, atol=1e-4
     )
 
 

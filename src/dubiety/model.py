@@ -137,11 +137,13 @@ class Model:
         total = by_h = None
         for chunk in batch.chunks(network.rows_at_once(len(states))):
             f, pull = network.vjp(states, chunk.x)
-            by_f, part = likelihood.gradient(f, chunk.y, h)
+            if value is None:
+                by_f, part = likelihood.gradient(f, chunk.y, h)
+            else:
+                fit, by_f, part = likelihood.value_and_gradient(f, chunk.y, h)
+                value += fit
             total = pull(by_f) if total is None else total.add_(pull(by_f))
             by_h = part if by_h is None else by_h + part
-            if value is not None:
-                value += likelihood.given(f, h).log_prob(chunk.y).sum((1, 2), dtype=torch.float64)
         assert total is not None
         assert by_h is not None
         factor = len(self.data) / len(batch)

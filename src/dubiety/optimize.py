@@ -16,6 +16,7 @@ from dubiety.errors import NumericalError
 from dubiety.likelihoods import Continuous
 from dubiety.model import Model
 from dubiety.progress import Advance
+from dubiety.vectormath import compilable
 
 Gradient = Callable[[Tensor, Data], Tensor]
 
@@ -92,10 +93,9 @@ register_jitable(_moments)
 
 
 def _adam(x: Tensor, g: Tensor, mean: Tensor, square: Tensor, rates: Tensor, size: float) -> None:
-    if x.is_cpu and x.dtype.itemsize >= 4:  # one pass over memory, where torch makes a dozen
-        _adam_compiled(
-            *[t.detach().numpy() for t in (x, g.contiguous(), mean, square, rates)], size
-        )
+    if compilable(x):  # one pass over memory, where torch makes a dozen
+        x_, g_, m, v, r = [t.detach().numpy() for t in (x, g.contiguous(), mean, square, rates)]
+        _adam_compiled(x_, g_, m, v, r, size)
         return
     mean[:], square[:] = _moments(g, mean, square, 1 - _MOMENTUM, 1 - _MEMORY, _TINY)
     x.addcmul_(mean / square.sqrt(), rates, value=size)

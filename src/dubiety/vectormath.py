@@ -24,6 +24,11 @@ _ERFC = tuple(map(f32, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.
 _ROOT_HALF_BITS = int(f32(math.sqrt(0.5)).view(np.int32))
 
 
+def compilable(tensor: Any) -> bool:
+    """Whether a Numba loop can work on a torch tensor."""
+    return bool(tensor.is_cpu and tensor.itemsize >= 4)
+
+
 def edition(*files: Any) -> int:
     """A number that changes with this file and `files`.
 

@@ -32,6 +32,11 @@ class Likelihood(ABC):
         by_f, by_h = differentiate(lambda f, h: self.given(f, h).log_prob(y), f, h)
         return by_f, by_h
 
+    def value_and_gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The summed log density ``(S,)`` in float64, followed by its two gradients."""
+        value = self.given(f, h).log_prob(y).sum((1, 2), dtype=torch.float64)
+        return value, *self.gradient(f, y, h)
+
     def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
         """`y`, checked against the shape of one row's output. Nothing broadcasts."""
         if _squeezed(y.shape[1:]) != _squeezed(output_shape):

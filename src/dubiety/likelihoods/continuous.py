@@ -13,6 +13,7 @@ from dubiety.families import LOG_ROOT_TWO_PI, LocationScale
 from dubiety.likelihoods import compiled
 from dubiety.likelihoods.base import Likelihood, differentiate
 from dubiety.storage import UNSAVED, storable
+from dubiety.vectormath import compilable
 
 # Input-dependent noise stays within a factor exp(_SWING) of the overall level, however far an
 # input lies from the data.
@@ -144,17 +145,28 @@ class Continuous(Likelihood):
         return LocationScale(loc, log_scale.exp() + self._calibration.floor, self.degrees(h))
 
     def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        if not f.is_cpu or f.dtype.itemsize < 4:
+        if not compilable(f):
             return super().gradient(f, y, h)
+        return self.value_and_gradient(f, y, h)[1:]
+
+    def value_and_gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not compilable(f):
+            return super().value_and_gradient(f, y, h)
         outputs = np.ascontiguousarray(f.numpy().transpose(0, 2, 1))
         targets, hyper = np.ascontiguousarray(y.numpy().T), h.numpy().copy()
-        by_f, by_h = np.empty_like(outputs), np.empty_like(hyper)
+        value, by_f, by_h = np.zeros(len(outputs)), np.empty_like(outputs), np.empty_like(hyper)
         base, floor = self._calibration.offset.numpy(), self._calibration.floor.numpy()
         levels = hyper.shape[1] - self.learns_tails
         swing = _SWING if self.varies and not self._level else 0.0
         df = float(self.fixed_df or 0)
-        compiled.gradient(outputs, targets, hyper, base, floor, levels, swing, df, by_f, by_h)
-        return torch.from_numpy(by_f.transpose(0, 2, 1)), torch.from_numpy(by_h)
+        compiled.gradient(
+            outputs, targets, hyper, base, floor, levels, swing, df, value, by_f, by_h
+        )
+        return (
+            torch.from_numpy(value),
+            torch.from_numpy(by_f.transpose(0, 2, 1)),
+            torch.from_numpy(by_h),
+        )
 
     def level_shift(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
         """The one change ``(H,)`` to every state's noise level that best explains the residuals."""

@@ -21,6 +21,7 @@ from torch.linalg import vecdot, vector_norm
 from dubiety import randomness
 from dubiety.mcmc.target import Chains, Target
 from dubiety.progress import Advance
+from dubiety.vectormath import compilable
 
 # Leapfrog steps in a trajectory. Between them the half turns merge, and neither the density
 # nor fresh noise is needed.
@@ -71,7 +72,7 @@ def _advance(
 
     `total` ``(C,)`` is multiplied by the growth of the momentum.
     """
-    if position.is_cpu and position.dtype.itemsize >= 4:
+    if compilable(position):
         tensors = (position, direction, gradient.contiguous(), motion, scale, total)
         _advance_compiled(*[tensor.numpy() for tensor in tensors])
         return

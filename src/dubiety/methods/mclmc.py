@@ -50,7 +50,7 @@ class MCLMC(Method):
     def fit(self, model: Model, run: Run) -> Samples:
         size = model.network.size
         # Dear steps are fewer. A small model can be sampled nearly exactly, and is.
-        length = run.effort * min(3600, max(400, 7.5e6 / math.sqrt(size * len(model.data))))
+        length = run.effort * min(3400, max(400, 7.5e6 / math.sqrt(size * len(model.data))))
         warmup = STEPS * math.ceil((self.warmup or length / 2) / STEPS)
         draws = self.draws or math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
         thinning = STEPS * max(1, round((self.thinning or length / 2 / draws) / STEPS))

@@ -26,8 +26,6 @@ _KINDS = {
 _RECORD_BYTES = 8 << 20
 # Multiply-adds below which waking a second thread costs more than it saves.
 _PARALLEL_WORK = 100_000
-# The sparse first layer wins with at least this many inputs, and this share of them nonzero.
-_SPARSE_INPUTS, _SPARSE_SHARE = 64, 0.3
 # Numba's fallback thread pool aborts the process if two threads enter it together.
 _POOL = threading.Lock()
 
@@ -112,8 +110,8 @@ class Dense:
             raise ValueError(f"Weights {w.shape} or inputs {x.shape} do not suit this network.")
         rows = np.ascontiguousarray(x.numpy(force=True), w.dtype)
         space.compressed = self._uncompressed
-        if self._inputs >= _SPARSE_INPUTS:
-            space.compressed = sparse.compress(rows, int(_SPARSE_SHARE * rows.size))
+        if (break_even := self._inputs // 3 - 12) > 0:  # nonzeros in a row, as measured
+            space.compressed = sparse.compress(rows, break_even * len(rows))
         if not len(space.compressed[0]):
             kernel.pack(rows, space.tiles)
         outputs = np.empty((len(w), self._outputs, len(x)), w.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 
 from dubiety import vectormath
 from dubiety.network import simd, sparse
-from dubiety.network.simd import GATE, RECTIFY, SCALE, STORE, TILE, address
+from dubiety.network.simd import GATE, RECTIFY, SCALE, STORE, TILE, address, uncounted
 from dubiety.vectormath import exp, normal_cdf, tanh
 
 IDENTITY, RELU, TANH, GELU, SILU = range(5)
@@ -47,8 +47,7 @@ def _activate(kind: int, values: np.ndarray, slopes: np.ndarray) -> None:
             values[i], slopes[i] = x * gate, gate + x * density
 
 
-# `_nrt=False` drops reference counting of slices, on which the threads would contend.
-@numba.njit(_nrt=False)
+@uncounted
 def _forward(shared: Any, w: Any, records: Any, table: Any, out: Any) -> None:
     layers, constants, tiles, compressed = shared
     zeros, is_sparse = constants[TILE:], len(compressed[0]) > 0
@@ -78,7 +77,7 @@ def _forward(shared: Any, w: Any, records: Any, table: Any, out: Any) -> None:
                 target[r] = last[r]
 
 
-@numba.njit(_nrt=False)
+@uncounted
 def _backward(
     shared: Any, w: Any, records: Any, table: Any, pulled: Any, scratch: Any, gradient: Any
 ) -> None:
@@ -134,7 +133,7 @@ def pack(x: np.ndarray, tiles: np.ndarray) -> None:
                 slab[k, r] = rows[r, k]
 
 
-@numba.njit(_nrt=False)
+@uncounted
 def _share(thread: int, threads: int, backward: bool, arrays: Any) -> None:
     """One thread's part of the stack."""
     shared = (arrays[0], arrays[1], arrays[2], (arrays[3], arrays[4], arrays[5]))

@@ -48,6 +48,10 @@ _FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
 HOST = Registers.of(get_host_cpu_features() if _FEATURES is None else _FEATURES)
 
 
+# Compiles without reference counting, on which threads that slice one array would contend.
+uncounted: Any = numba.njit(_nrt=False)  # type: ignore[call-overload]
+
+
 @numba.njit(inline="always")
 def address(array: Any, index: int) -> Any:
     """Where element `index` of a contiguous array lies."""
@@ -247,4 +251,5 @@ class Operations(NamedTuple):
 def operations(registers: Registers) -> Operations:
     """The intrinsics for a register file."""
     sparse = [partial(_sparse, gather=gather) for gather in (True, False)]
-    return Operations(*(_intrinsic(f, registers) for f in [_product, _outer, _collapse, *sparse]))
+    emitters: list[Callable[..., None]] = [_product, _outer, _collapse, *sparse]
+    return Operations(*(_intrinsic(emit, registers) for emit in emitters))

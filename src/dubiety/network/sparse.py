@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 from dubiety.network import simd
-from dubiety.network.simd import TILE, address
+from dubiety.network.simd import TILE, address, uncounted
 
 _ops = simd.operations(simd.HOST)
 gather, scatter = _ops.gather, _ops.scatter
@@ -40,7 +40,7 @@ def _arguments(table: Any, compressed: Any, row: int) -> Any:
     return (address(table[-1], 0), address(table, 0), *entries, *sizes)
 
 
-@numba.njit(_nrt=False)
+@uncounted
 def load(table: Any, weights: Any, units: int) -> None:
     depth = len(table) - 1
     for k in range(depth):
@@ -48,7 +48,7 @@ def load(table: Any, weights: Any, units: int) -> None:
             table[k, j] = weights[j * depth + k]
 
 
-@numba.njit(_nrt=False)
+@uncounted
 def unload(table: Any, gradient: Any, units: int) -> None:
     depth = len(table) - 1
     for k in range(depth):
@@ -56,7 +56,7 @@ def unload(table: Any, gradient: Any, units: int) -> None:
             gradient[j * depth + k] = table[k, j]
 
 
-@numba.njit(_nrt=False)
+@uncounted
 def forward(
     table: Any, compressed: Any, first: int, rows: int, bias: Any, rectify: bool, slab: Any
 ) -> None:
@@ -75,7 +75,7 @@ def forward(
             slab[i] = slab.dtype.type(0) if slab[i] <= 0 else slab[i]
 
 
-@numba.njit(_nrt=False)
+@uncounted
 def backward(table: Any, compressed: Any, first: int, rows: int, slab: Any, units: int) -> None:
     """Add to `table` the gradient from the tile whose output gradients are in `slab`."""
     line = table[-1]

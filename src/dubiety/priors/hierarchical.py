@@ -12,6 +12,7 @@ from torch import Tensor
 from dubiety.errors import InputError, require_positive
 from dubiety.network import Layout
 from dubiety.priors.base import Density, NormalDensity, Prior
+from dubiety.vectormath import compilable
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class GroupDensity:
         self.sizes = group.bincount().to(variance)
         # Twice the shape and rate of each precision's Gamma, the former given the weights.
         self._shapes, self._rates = 2 * shape + self.sizes, 2 * shape * variance
-        if variance.is_cpu and variance.dtype.itemsize >= 4:
-            self._compiled = (_runs(group.numpy()), self._shapes.numpy(), self._rates.numpy())
+        if compilable(variance):
+            self._compiled = (_runs(group.numpy()), self._rates.numpy(), self._shapes.numpy())
         a, posterior_a = shape, self._shapes.double() / 2
         terms = posterior_a.lgamma() - math.lgamma(a) + a * self._rates.double().log()
         self._constant = float(terms.sum()) - 0.5 * len(group) * math.log(math.pi)
@@ -69,10 +70,10 @@ class GroupDensity:
         return self._shapes / self._spread(weights)
 
     def log_prob(self, weights: Tensor) -> Tensor:
-        return self._constant - 0.5 * (self._shapes * self._spread(weights.double()).log()).sum(1)
+        return self._constant - 0.5 * (self._spread(weights).double().log() @ self._shapes.double())
 
     def add_gradient(self, weights: Tensor, total: Tensor) -> None:
-        if weights.is_cpu and weights.dtype.itemsize >= 4 and total.stride(1) == 1:
+        if compilable(weights) and total.stride(1) == 1:
             _add_group_gradient(weights.numpy(), total.numpy(), *self._compiled)
             return
         each = self.precisions(weights).gather(1, self.group.expand_as(weights))
@@ -83,6 +84,9 @@ class GroupDensity:
         return NormalDensity(1 / self.variance[self.group])
 
     def _spread(self, weights: Tensor) -> Tensor:
+        """Twice the rate ``(S, G)`` of each precision's Gamma, given the weights."""
+        if compilable(weights) and not weights.requires_grad:
+            return torch.from_numpy(_spreads(weights.numpy(), *self._compiled[:2])).to(weights)
         rates = self._rates.to(weights).expand(len(weights), -1)
         return rates.scatter_add(1, self.group.expand_as(weights), weights.square())
 
@@ -93,24 +97,31 @@ def _runs(group: np.ndarray) -> np.ndarray:
     return np.stack([starts, [*starts[1:], len(group)], group[starts]], 1).astype(np.uint64)
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
-def _add_group_gradient(weights: Any, total: Any, runs: Any, shapes: Any, rates: Any) -> None:
-    """The same gradient without torch's scatter and gather, which take five times as long."""
+# The two loops below stand in for torch's scatter and gather, which take five times as long.
+# Their `ascontiguousarray` makes no copy: it tells Numba that a row is contiguous.
+_COMPILE: Any = {"cache": True, "nogil": True, "fastmath": {"contract", "reassoc", "nsz"}}
+
+
+@numba.njit(**_COMPILE)
+def _spreads(weights: Any, runs: Any, rates: Any) -> Any:
+    spreads = np.empty((len(weights), len(rates)))
     for s in range(len(weights)):
-        # Views, not copies: the calls only tell Numba that the rows are contiguous.
-        w, g, spread = (
-            np.ascontiguousarray(weights[s]),
-            np.ascontiguousarray(total[s]),
-            rates.copy(),
-        )
+        w, spreads[s] = np.ascontiguousarray(weights[s]), rates
         for start, stop, group in runs:
             squares = w.dtype.type(0)
             for i in range(start, stop):
                 squares += w[i] * w[i]
-            spread[group] += squares
-        precision = shapes / spread
+            spreads[s, group] += squares
+    return spreads
+
+
+@numba.njit(**_COMPILE)
+def _add_group_gradient(weights: Any, total: Any, runs: Any, rates: Any, shapes: Any) -> None:
+    precisions = (shapes / _spreads(weights, runs, rates)).astype(weights.dtype)
+    for s in range(len(weights)):
+        w, g = np.ascontiguousarray(weights[s]), np.ascontiguousarray(total[s])
         for start, stop, group in runs:
-            each = precision[group]
+            each = precisions[s, group]
             for i in range(start, stop):
                 g[i] -= each * w[i]
 
