@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from torch import nn
@@ -104,6 +105,15 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     def predict_dist(self, X: Any) -> Predictive:
         """The full predictive distribution, in float64 and the targets' own units."""
+        inputs = self.encode(X)
+        return self.posterior_.predictive(inputs, torch.float64)
+
+    def encode(self, X: Any) -> np.ndarray:
+        """The rows of `X` as the network of `posterior_` takes them."""
+        return self._fitted().encoder.encode(self.frame(X))
+
+    def frame(self, X: Any) -> pd.DataFrame:
+        """`X` as a frame whose columns have the names that the fit used."""
         fitted, frame = self._fitted(), as_frame(X)
         if fitted.names is None or not has_names(X):
             if frame.shape[1] != fitted.columns:
@@ -112,7 +122,7 @@ class BayesianEstimator(BaseEstimator, ABC):
                     f"{fitted.columns} features as input."
                 )
             frame = frame.set_axis(fitted.names or [f"x{i}" for i in range(fitted.columns)], axis=1)
-        return self.posterior_.predictive(fitted.encoder.encode(frame), torch.float64)
+        return frame
 
     def summary(self) -> str:
         """What was fitted, and how each column was read."""

@@ -30,6 +30,12 @@ _PARALLEL_WORK = 100_000
 _POOL = threading.Lock()
 
 
+def supports(layers: Sequence[DenseLayer]) -> bool:
+    """Whether the kernel has each layer's activation."""
+    exact = not any(("approximate", "tanh") in layer.options for layer in layers)
+    return bool(layers) and exact and all(layer.activation in _KINDS for layer in layers)
+
+
 @cache
 def _pool_size() -> int:
     """Start Numba's pool, which resets the OpenMP thread count that it shares with torch."""

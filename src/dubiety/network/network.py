@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dubiety import budget, data, randomness
 from dubiety.data import Inputs
 from dubiety.errors import DubietyError, InputError, InputTypeError
-from dubiety.network.dense import Dense
+from dubiety.network.dense import Dense, supports
 from dubiety.network.layout import Layout
 from dubiety.network.reference import Reference, private_copy
 from dubiety.network.trace import trace
@@ -170,7 +170,7 @@ class Network:
         fixed = {name: t for name, t in self.tensors.items() if name not in self.layout.slots}
         whole = Layout(fixed | {name: self.tensors[name] for name in self.layout.slots})
         native = self.device.type == "cpu" and self.dtype in (torch.float32, torch.float64)
-        if not (native and self.structure.dense and whole.size <= _KERNEL_WEIGHTS):
+        if not (native and supports(self.structure.dense) and whole.size <= _KERNEL_WEIGHTS):
             return None
         if not isinstance(self.example, Tensor) or self.example.ndim < 2:
             return None

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_ACTIVATIONS = {"relu", "tanh", "gelu", "silu"}
+# Functions of each value alone, by their names in `torch.nn.functional` or `torch`.
+_ACTIVATIONS = {"relu", "tanh", "gelu", "silu", "erf", "sigmoid", "leaky_relu", "elu", "selu"}
+_ACTIVATIONS |= {"celu", "softplus", "softsign", "mish", "hardtanh", "hardswish", "sin", "cos"}
 # Calls that keep every value, in order.
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
 # Calls that look at a tensor but not at its values.
@@ -25,6 +27,8 @@ class DenseLayer:
     inputs: int
     units: int
     activation: str | None = None
+    settings: tuple[Any, ...] = ()  # the activation's further arguments, such as a slope
+    options: tuple[tuple[str, Any], ...] = ()  # and those given by name
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         result = func(*args, **options)
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").removeprefix("special_")
         self._alive.append((args, options, result))
         idle = result is args[0] if name in {"dropout", "to", "float", "double"} and args else False
         if name in _RESHAPES and args:
@@ -123,11 +127,13 @@ def _dense_stack(
     for call in calls:
         if call.reads[:1] != [value]:
             return ()
-        exact = call.options.get("approximate", "none") == "none"
         if layer := linear(call):
             layers.append(layer)
-        elif call.name in _ACTIVATIONS and exact and layers and not layers[-1].activation:
-            layers[-1] = replace(layers[-1], activation=call.name)
+        elif call.name in _ACTIVATIONS and layers and not layers[-1].activation:
+            options = tuple(item for item in call.options.items() if item[0] != "inplace")
+            layers[-1] = replace(
+                layers[-1], activation=call.name, settings=call.arguments[1:], options=options
+            )
         else:
             return ()
         value = call.result
