@@ -10,8 +10,8 @@ from dubiety.errors import InputError, MissingFileError
 from dubiety.estimators import BayesianClassifier, BayesianEstimator, BayesianRegressor
 from dubiety.files import replacing
 from dubiety.loading import load
-from dubiety.tables import encode
-from dubiety.tables.read import read_table
+from dubiety.tables import kinds, read_table
+from dubiety.tables.spelling import Spelling
 
 
 def fit(
@@ -22,16 +22,17 @@ def fit(
     for name in [target, *ignore]:
         if name not in frame.columns:
             raise InputError(f"{table} has no column {name!r}. It has: {', '.join(frame.columns)}.")
+    spelling = Spelling.of(frame)
     if task == "auto":
-        numeric = encode.holds_numbers(frame[target])
-        binary = numeric and set(pd.Series(encode.numbers(frame[target])).dropna()) == {0, 1}
+        numeric = kinds.kind_of(frame[target], spelling) == "number"
+        binary = numeric and set(pd.Series(spelling.numbers(frame[target])[0]).dropna()) == {0, 1}
         task = "regression" if numeric and not binary else "classification"
     if task == "regression":
-        model, y = BayesianRegressor(**options), pd.Series(encode.numbers(frame[target]))
+        model, y = BayesianRegressor(**options), pd.Series(spelling.numbers(frame[target])[0])
     elif task == "classification":
         model, y = (
             BayesianClassifier(**options),
-            encode.labels(frame[target]).replace(["", "NA"], None),
+            pd.Series(spelling.labels(frame[target])),
         )
     else:
         raise InputError(f"--task must be auto, regression or classification, not {task!r}.")

@@ -79,7 +79,7 @@ class BayesianEstimator(BaseEstimator, ABC):
     def _task(self, y: np.ndarray, method: Method | None) -> Task: ...
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Fit to a DataFrame or an array. If that fails, an earlier fit is kept."""
+        """Fit to a pandas or Polars frame, or an array. If that fails, an earlier fit is kept."""
         frame = as_frame(X)
         targets = as_targets(y, len(frame))
         if len(frame) == 1:
@@ -105,12 +105,23 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     def predict_dist(self, X: Any) -> Predictive:
         """The full predictive distribution, in float64 and the targets' own units."""
-        inputs = self.encode(X)
+        return self.predict_encoded(self.encode(X))
+
+    def predict_encoded(self, inputs: np.ndarray) -> Predictive:
+        """As `predict_dist`, for rows from `encode`."""
         return self.posterior_.predictive(inputs, torch.float64)
+
+    @abstractmethod
+    def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> torch.Tensor:
+        """Draws ``(n, N, K)`` of noise-free targets or of probabilities, at rows from `encode`."""
 
     def encode(self, X: Any) -> np.ndarray:
         """The rows of `X` as the network of `posterior_` takes them."""
         return self._fitted().encoder.encode(self.frame(X))
+
+    def unusual(self, X: Any) -> np.ndarray:
+        """For each row, how it is unlike the training rows; ``""`` for an ordinary one."""
+        return self._fitted().encoder.unusual(self.frame(X))
 
     def frame(self, X: Any) -> pd.DataFrame:
         """`X` as a frame whose columns have the names that the fit used."""
@@ -126,8 +137,10 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     def summary(self) -> str:
         """What was fitted, and how each column was read."""
-        columns = [f"  {name}: {text}" for name, text in self._fitted().encoder.describe().items()]
-        return "\n".join([self.posterior_.summary(), "columns", *columns])
+        fitted = self._fitted()
+        target = [f"target: {remark}" for remark in fitted.target.get("remarks", [])]
+        columns = [f"  {name}: {text}" for name, text in fitted.encoder.describe().items()]
+        return "\n".join([self.posterior_.summary(), *target, "columns", *columns])
 
     def save(self, path: PathLike) -> None:
         """Write one file, which ``dubiety.load(path)`` reads."""

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
+from torch import Tensor
 
 from dubiety.errors import InputError
 from dubiety.estimators.base import BayesianEstimator, Fitted, Task
@@ -37,11 +38,14 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         """The probability of each of `classes_`."""
         return self.predict_dist(X).probs.numpy()
 
-    def predict_dist(self, X: Any) -> Predictive:
-        """The full predictive distribution. Its `log_prob` takes labels, as `fit` did."""
-        predictive = super().predict_dist(X)
+    def predict_encoded(self, inputs: np.ndarray) -> Predictive:
+        """The predictive distribution. Its `log_prob` takes labels, as `fit` did."""
+        predictive = super().predict_encoded(inputs)
         predictive.classes = self.classes_.tolist()
         return predictive
+
+    def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
+        return self.posterior_.sample_functions(inputs, n, seed=seed).double().softmax(-1)
 
     def _task(self, y: np.ndarray, method: Method | None) -> Task:
         with as_refusals():

@@ -29,12 +29,20 @@ def as_refusals() -> Iterator[None]:
         ) from error
 
 
+def _is_polars(x: Any) -> bool:
+    return type(x).__module__.startswith("polars.") and hasattr(x, "lazy")
+
+
 def has_names(x: Any) -> bool:
+    if _is_polars(x):
+        return True
     return isinstance(x, pd.DataFrame) and all(isinstance(name, str) for name in x.columns)
 
 
 def as_frame(x: Any) -> pd.DataFrame:
     """A frame with distinct text names; an array's columns are called ``x0``, ``x1`` and so on."""
+    if _is_polars(x):
+        x = x.lazy().collect().to_pandas()
     if not isinstance(x, pd.DataFrame):
         with as_refusals():
             array = check_array(x, dtype=float, ensure_all_finite=False, ensure_min_samples=0)

@@ -1,6 +1,8 @@
-"""Columns as they come, to a matrix of numbers."""
+"""A frame as it comes, to a matrix of numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,172 +10,103 @@ import pandas as pd
 from dubiety import budget
 from dubiety.errors import InputError
 from dubiety.storage import storable
+from dubiety.tables import cells
+from dubiety.tables.columns import Category, Number, learn
+from dubiety.tables.novelty import Cloud, Fingerprint
+from dubiety.tables.read import MAX_COLUMNS
+from dubiety.tables.spelling import HINTS, Spelling
 
-MAX_COLUMNS = 20_000
-# A category rarer than the commonest `MAX_LEVELS` counts as unknown.
-MAX_LEVELS = 256
-_BLANKS = ["", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a"]
-# Standard deviations beyond which a value grows only logarithmically.
-_REACH = 8.0
-
-
-@storable
-@dataclass(frozen=True)
-class Number:
-    """A numeric or date column, standardised. With `gaps`, a second input marks missing values."""
-
-    name: str
-    centre: float
-    spread: float
-    gaps: bool
-
-    @classmethod
-    def of(cls, name: str, values: np.ndarray) -> "Number":
-        known = values[~np.isnan(values)]
-        calm = known.clip(*np.quantile(known, [0.01, 0.99]))
-        calm = calm if np.ptp(calm) else known
-        size = np.abs(calm).max() or 1.0  # divided out, so that squares cannot overflow
-        centre, spread = (calm / size).mean() * size, (calm / size).std() * size
-        return cls(name, float(centre), float(spread or size), len(known) < len(values))
-
-    @property
-    def width(self) -> int:
-        return 1 + self.gaps
-
-    def encode(self, column: pd.Series, out: np.ndarray) -> np.ndarray:
-        """Fill `out`, and return which rows hold something that the fit never saw."""
-        values = numbers(column)
-        missing = np.isnan(values)
-        with np.errstate(over="ignore"):
-            z = np.nan_to_num((values - self.centre) / self.spread)
-        far = np.abs(z) > _REACH
-        z[far] = np.sign(z[far]) * _REACH * (1 + np.log(np.abs(z[far]) / _REACH))
-        out[:, 0] = z
-        out[:, 1:] = missing[:, None]
-        return missing & (not self.gaps)
-
-    def __str__(self) -> str:
-        return "number" + (", with missing values" if self.gaps else "")
+MAX_INPUTS = 50_000
+Values = dict[str, np.ndarray]
 
 
 @storable
-@dataclass(frozen=True)
-class Category:
-    """A column of labels, with an input for each. A missing value is the label ``""``."""
-
-    name: str
-    levels: list[str]
-
-    @property
-    def width(self) -> int:
-        return len(self.levels)
-
-    def encode(self, column: pd.Series, out: np.ndarray) -> np.ndarray:
-        """Fill `out`, and return which rows hold something that the fit never saw."""
-        codes = pd.Index(self.levels).get_indexer(labels(column))
-        known = np.flatnonzero(codes >= 0)
-        out[known, codes[known]] = 1
-        return codes < 0
-
-    def __str__(self) -> str:
-        return f"category, {len(self.levels)} levels"
-
-
-@storable
-@dataclass(frozen=True)
+@dataclass
 class Encoder:
     """How each column is read. Columns are matched by name.
 
     The last input is set for rows with an unknown label or an unexpected gap. Its weights meet
-    little or no data, so they stay as unsure as the prior and widen those rows' intervals.
+    no data, so they stay as unsure as the prior and widen those rows' intervals.
     """
 
     columns: list[Number | Category]
     left_out: dict[str, str]  # name to reason
+    spelling: dict[str, Any]
+    # For a table from a file: the `target`'s name, and the `names` of all its columns.
+    origin: dict[str, Any] = field(default_factory=dict)
+    cloud: Cloud | None = None
+    fingerprint: Fingerprint | None = None
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> "Encoder":
         if frame.shape[1] > MAX_COLUMNS:
             raise InputError(f"There are {frame.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
-        readings = {str(name): _reading(str(name), column) for name, column in frame.items()}
-        columns = [reading for reading in readings.values() if not isinstance(reading, str)]
-        return cls(columns, {name: why for name, why in readings.items() if isinstance(why, str)})
+        spelling = Spelling.of(frame)
+        readings = {str(name): learn(str(name), column, spelling) for name, column in frame.items()}
+        encoder = cls(
+            [reading for reading in readings.values() if not isinstance(reading, str)],
+            {name: why for name, why in readings.items() if isinstance(why, str)},
+            spelling.learned(),
+            frame.attrs.get(HINTS, {}).get("origin", {}),
+        )
+        if encoder.width > MAX_INPUTS:
+            raise InputError(
+                f"The columns and their categories make {encoder.width:,} inputs; the limit is "
+                f"{MAX_INPUTS:,}. Leave some columns out."
+            )
+        matrix, spans = encoder.encode(frame), encoder.spans
+        numeric = [spans[c.name].start for c in encoder.columns if isinstance(c, Number)]
+        encoder.cloud, encoder.fingerprint = Cloud.of(matrix, numeric), Fingerprint.of(matrix)
+        return encoder
 
     @property
     def width(self) -> int:
         return sum(column.width for column in self.columns) + 1
 
-    def encode(self, frame: pd.DataFrame) -> np.ndarray:
-        if absent := [repr(c.name) for c in self.columns if c.name not in frame.columns]:
+    @property
+    def spans(self) -> dict[str, slice]:
+        """Each column's inputs."""
+        stops = accumulate(column.width for column in self.columns)
+        return {
+            c.name: slice(end - c.width, end) for c, end in zip(self.columns, stops, strict=True)
+        }
+
+    def values(self, frame: pd.DataFrame, spelling: Spelling | None = None) -> Values:
+        """Each column that the model uses, as numbers or as places among its levels."""
+        spelling = spelling or Spelling.of(frame, self.spelling)
+        known = {column.name for column in self.columns} | set(self.left_out)
+        spare = [name for name in frame.columns if name not in known]
+        names = {
+            c.name: c.name if c.name in frame.columns else cells.find(c.name, spare)
+            for c in self.columns
+        }
+        if absent := [repr(name) for name, found in names.items() if found is None]:
             raise InputError(f"The table lacks columns that the model needs: {', '.join(absent)}.")
-        budget.require(
-            4 * len(frame) * self.width, "The encoded table", "Use fewer rows at a time."
-        )
-        matrix, start = np.zeros((len(frame), self.width), np.float32), 0
-        for column in self.columns:
-            out = matrix[:, start : start + column.width]
-            matrix[:, -1] += column.encode(frame[column.name], out)
-            start += column.width
+        return {c.name: c.read(frame[names[c.name]], spelling) for c in self.columns}
+
+    def encode(self, frame: pd.DataFrame, values: Values | None = None) -> np.ndarray:
+        size = 4 * len(frame) * self.width
+        budget.require(size, "The encoded table", "Use fewer rows at a time.")
+        values = self.values(frame) if values is None else values
+        matrix = np.zeros((len(frame), self.width), np.float32)
+        for column, span in zip(self.columns, self.spans.values(), strict=True):
+            matrix[:, -1] += column.encode(values[column.name], matrix[:, span])
         matrix[:, -1] = np.sqrt(matrix[:, -1])
         return matrix
+
+    def unusual(self, frame: pd.DataFrame, values: Values | None = None) -> np.ndarray:
+        """For each row, how it is unlike the training rows; ``""`` for an ordinary one."""
+        values = self.values(frame) if values is None else values
+        reasons = np.full(len(frame), "", object)
+        for column in self.columns:
+            for reason, rows in column.unusual(values[column.name]).items():
+                reasons[rows] += np.where(reasons[rows] == "", reason, f"; {reason}").astype(object)
+        if self.cloud:
+            strange = self.cloud.excludes(self.encode(frame, values)) & (reasons == "")
+            reasons[strange] = "an unusual combination of values"
+        return reasons
 
     def describe(self) -> dict[str, str]:
         """How each column was read, or why it was left out."""
         left_out = {name: f"left out: {why}" for name, why in self.left_out.items()}
         return {column.name: str(column) for column in self.columns} | left_out
-
-
-def labels(column: pd.Series) -> pd.Series:
-    """Cells as trimmed text, with ``""`` for a missing one."""
-    return column.astype("string").fillna("").str.strip()
-
-
-def is_blank(column: pd.Series) -> np.ndarray:
-    """Which cells are empty, or spell a missing number."""
-    return np.asarray(labels(column).str.lower().isin(_BLANKS))
-
-
-def numbers(column: pd.Series) -> np.ndarray:
-    """Cells as floats, with NaN for a missing one. Dates become days."""
-    if pd.api.types.is_datetime64_any_dtype(column):
-        column = (pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(
-            days=1
-        )
-    elif pd.api.types.is_timedelta64_dtype(column):
-        column = column / pd.Timedelta(days=1)
-    values = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
-    wrong = np.isinf(values)
-    if not pd.api.types.is_numeric_dtype(column):
-        wrong |= np.isnan(values) & ~is_blank(column)
-    if wrong.any():
-        row = int(wrong.argmax())
-        raise InputError(
-            f"Column {column.name!r} should hold finite numbers, but its row {row + 1} has "
-            f"'{column.iloc[row]}'."
-        )
-    return values
-
-
-def holds_numbers(column: pd.Series) -> bool:
-    """Whether a column is meant as numbers, even if a few cells are mistyped."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return False
-    if column.dtype.kind in "biufmM":
-        return True
-    filled = labels(column)[~is_blank(column)]
-    return not len(filled) or filled.str.fullmatch(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?").mean() > 0.8
-
-
-def _reading(name: str, column: pd.Series) -> Number | Category | str:
-    """How to read a column, or the reason not to."""
-    if holds_numbers(column):
-        values = numbers(column)
-        if np.isnan(values).all():
-            return "it is empty"
-        return "it is constant" if (values == values[0]).all() else Number.of(name, values)
-    counts = labels(column).value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    if len(counts) == 1:
-        return "it is constant"
-    if len(counts) > max(20, len(column) / 2):
-        return "nearly every row differs, as in an id or free text"
-    return Category(name, sorted(counts.index[:MAX_LEVELS]))

@@ -1,0 +1,75 @@
+"""What is remembered of the training rows, to tell later rows from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import linalg
+
+from dubiety.storage import storable
+
+_MOST_INPUTS, _MOST_ROWS, _SKETCH = 300, 20_000, 256
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Cloud:
+    """An ellipsoid round the training rows' numbers, wide enough for all but 1 in 500.
+
+    A row outside it has a combination of values that the fit did not meet, such as a tall and
+    very light person, even if each value is ordinary.
+    """
+
+    inputs: list[int]
+    centre: torch.Tensor
+    whitener: torch.Tensor
+    radius: float
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, inputs: list[int]) -> "Cloud | None":
+        rows = matrix[:: len(matrix) // _MOST_ROWS + 1]
+        if not 2 <= len(inputs) <= min(_MOST_INPUTS, len(rows) / 5):
+            return None
+        points = rows[:, inputs].astype(float)
+        centre = points.mean(0)
+        covariance = np.cov(points.T) + 1e-3 * np.eye(len(inputs))
+        whitener = linalg.inv(linalg.cholesky(covariance))
+        distances = np.linalg.norm((points - centre) @ whitener, axis=1)
+        radius = 1.25 * float(np.quantile(distances, 0.998))
+        return cls(inputs, torch.from_numpy(centre), torch.from_numpy(whitener), radius)
+
+    def excludes(self, matrix: np.ndarray) -> np.ndarray:
+        white = (matrix[:, self.inputs] - self.centre.numpy()) @ self.whitener.numpy()
+        return np.asarray(np.linalg.norm(white, axis=1) > self.radius)
+
+
+@storable
+@dataclass(frozen=True)
+class Fingerprint:
+    """Short hashes of a few training rows, so that a score on those rows is not called held out."""
+
+    whole: int
+    sketch: list[int]  # the least hashes of rows that occur once (Broder 1997)
+    rows_each: float  # that a hash in the sketch stands for
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> "Fingerprint":
+        hashes = _hashes(matrix)
+        distinct, counts = np.unique(hashes, return_counts=True)
+        once = distinct[counts == 1]
+        return cls(int(hashes.sum()), once[:_SKETCH].tolist(), max(1, len(once) / _SKETCH))
+
+    def share(self, matrix: np.ndarray) -> float:
+        """About what share of these rows were trained on."""
+        hashes = _hashes(matrix)
+        if hashes.sum() == self.whole:
+            return 1.0
+        return min(1.0, np.isin(self.sketch, hashes).sum() * self.rows_each / len(matrix))
+
+
+def _hashes(matrix: np.ndarray) -> np.ndarray:
+    state = np.zeros(len(matrix), np.uint64)
+    for column in matrix.T:
+        state = (state ^ column.view(np.uint32)) * np.uint64(0x9E3779B97F4A7C15)
+        state ^= state >> np.uint64(29)
+    return (state >> np.uint64(24)).astype(np.int64)
