@@ -4,7 +4,9 @@ Parameters have shape ``(S, N, O)``: draws, rows and outputs. `Predictive` mixes
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -86,6 +88,99 @@ class LocationScale:
 
 
 @dataclass(frozen=True)
+class LogScale:
+    """``y = exp(z) - shift``, and never below zero, where z follows `base`.
+
+    With Student's t for z, that alone would have no mean. So far out in the upper tail, past a
+    knee, exp goes on as its tangent, and y has a mean and a variance because z does. The knee is
+    two plus three scales above the centre, or at `ceiling` if that is lower, which also keeps
+    an extrapolating network from exploding.
+    """
+
+    base: LocationScale
+    shift: Tensor
+    ceiling: Tensor
+
+    @cached_property
+    def knee(self) -> Tensor:
+        return (self.base.loc + 2 + 3 * self.base.scale).minimum(self.ceiling)
+
+    def outward(self, z: Tensor) -> Tensor:
+        return (tangent_exp(z, self.knee) - self.shift).clamp(min=0)
+
+    def inward(self, y: Tensor) -> Tensor:
+        """The z that gives `y`; for zero, the greatest such z."""
+        logs = (y.clamp(min=0) + self.shift).clamp(min=1e-300).log()
+        beyond = (logs - self.knee).clamp(min=0, max=300)
+        return logs - beyond + beyond.expm1()
+
+    @property
+    def mean(self) -> Tensor:
+        return self._moments[0]
+
+    @property
+    def variance(self) -> Tensor:
+        return self._moments[1]
+
+    @property
+    def latent_variance(self) -> Tensor:
+        """The function's share of the variance of y is taken to be its share of that of z."""
+        return self.variance * (self.base.latent_variance / self.base.variance)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The log density; at zero, the log probability of exactly zero."""
+        z = self.inward(y)
+        density = self.base.log_prob(z) - z.minimum(self.knee)
+        if (y > 0).all():
+            return density
+        at_zero = self.base.cdf(z).clamp(min=1e-300).log()
+        return density.where(y > 0, at_zero).masked_fill(y < 0, -math.inf)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self.base.cdf(self.inward(y)) * ((y >= 0) & (y + self.shift > 0))
+
+    def distance(self, y: Tensor) -> Tensor:
+        """``E|Y - y|``. The kink at y is taken out of the quadrature, and done in closed form."""
+        z, floor = self.inward(y), y.clamp(min=0)
+        slope = z.minimum(self.knee).exp()
+        smooth = sum(
+            weight * ((self.outward(node) - floor).abs() - slope * (node - z).abs())
+            for node, weight in self._nodes()
+        )
+        return smooth + slope * self.base.distance(z) + (floor - y)
+
+    def sample(self, n: int, seed: list[int]) -> Tensor:
+        """Draws ``(n, N, O)`` from the mixture."""
+        knee = torch.as_tensor(_pick(self.knee, self.base.loc, n, seed))
+        return (tangent_exp(self.base.sample(n, seed), knee) - self.shift.cpu()).clamp(min=0)
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        centre = self.outward(self.base.loc)
+        first = second = torch.zeros_like(centre)
+        for node, weight in self._nodes():
+            gap = self.outward(node) - centre
+            first, second = first.addcmul(weight, gap), second.addcmul(weight, gap.square())
+        return centre + first, (second - first.square()).clamp(min=1e-300)
+
+    def _nodes(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Values of z and their weights: a trapezoid rule, stretched twice to reach a t's tails."""
+        base = self.base
+        steps = torch.arange(-17, 30).to(base.loc)[:, None, None, None] / 10
+        stretched = 3 * steps.sinh()
+        standard = LocationScale(base.loc.new_zeros(1, 1, 1), base.loc.new_ones(1, 1, 1), base.df)
+        t = stretched.sinh()
+        weights = (standard.log_prob(t) + (stretched.cosh() * steps.cosh()).log()).softmax(0)
+        return ((base.loc + base.scale * t[i], weights[i]) for i in range(len(t)))
+
+
+def tangent_exp(z: Tensor, knee: Tensor) -> Tensor:
+    """``exp(z)`` up to `knee`, and its tangent beyond."""
+    held = z.minimum(knee)
+    return held.exp() * (z - held + 1)
+
+
+@dataclass(frozen=True)
 class Counts:
     """Poisson counts."""
 
@@ -140,4 +235,4 @@ class Choices:
         return torch.as_tensor((uniform >= edges).sum(-1))
 
 
-Family = LocationScale | Counts | Choices
+Family = LocationScale | LogScale | Counts | Choices

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import fields, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from dubiety.families import Counts, Family, LocationScale
+from dubiety.families import Counts, Family, LocationScale, LogScale
 
-Numeric = LocationScale | Counts
+Numeric = LocationScale | LogScale | Counts
+_Continuous = TypeVar("_Continuous", LocationScale, LogScale)
 
 
 def epistemic_variance(family: Numeric) -> Tensor:
@@ -59,7 +61,14 @@ def quantile(family: Numeric, q: float) -> Tensor:
     low, high = mean - std / odds, mean + std * odds
     if isinstance(family, Counts):
         return _bisect(family, q, low.floor() - 1, high.ceil())
-    guess = mean + std * torch.special.ndtri(mean.new_tensor(q))
+    deviate = torch.special.ndtri(mean.new_tensor(q))
+    if isinstance(family, LogScale):
+        base = family.base
+        guess = family.outward(base.mean.mean(0) + variance(base).sqrt() * deviate).mean(0)
+        low = torch.zeros_like(mean)
+        high = (2 * high).where(family.cdf(low).mean(0) < q, 0)  # the moments are approximate
+        return _newton(family, q, guess.clamp(low, high), low, high)
+    guess = mean + std * deviate
     return _newton(family, q, guess.clamp(low, high), low, high)
 
 
@@ -71,7 +80,7 @@ def _bisect(family: Counts, q: float, low: Tensor, high: Tensor) -> Tensor:
     return high
 
 
-def _newton(family: LocationScale, q: float, y: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def _newton(family: _Continuous, q: float, y: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Newton's method on the logit of the distribution function, kept within a bracket."""
     result, rows = y.clone(), torch.arange(len(y), device=y.device)
     settled, last = torch.zeros_like(y, dtype=torch.bool), torch.full_like(y, math.inf)
@@ -97,7 +106,9 @@ def _newton(family: LocationScale, q: float, y: Tensor, low: Tensor, high: Tenso
     return result
 
 
-def _rows(family: LocationScale, chosen: Tensor) -> LocationScale:
+def _rows(family: _Continuous, chosen: Tensor) -> _Continuous:
+    if isinstance(family, LogScale):
+        return replace(family, base=_rows(family.base, chosen))
     values = {field.name: getattr(family, field.name) for field in fields(family)}
     index = chosen.nonzero()[:, 0]
     changes = {

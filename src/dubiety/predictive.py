@@ -1,6 +1,7 @@
 """The predictive distribution: for each row, a mixture over the posterior's draws."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from dubiety import budget, mixture
 from dubiety.data import as_tensor, checked
 from dubiety.errors import InputError, NumericalError, UndefinedError, require_count
-from dubiety.families import Choices, Family
+from dubiety.families import Choices, Counts, Family, LogScale
 from dubiety.likelihoods.base import require_whole
 
 
@@ -53,6 +54,26 @@ class Predictive:
         self._kept = [blocks.make(span) for span in (self._spans if keep else self._spans[:1])]
         self._make = None if keep else blocks.make
 
+    @classmethod
+    def joined(cls, parts: Sequence["Predictive"]) -> "Predictive":
+        """The rows of `parts`, in turn. They may come from different models of the same targets."""
+        whole = parts[0]._bare()
+        whole._kept, whole._spans, whole._make, rows = [], [], None, 0
+        for part in parts:
+            for family, span in part._components():
+                whole._kept.append(family)
+                whole._spans.append(slice(rows + span.start, rows + span.stop))
+            rows += len(part)
+        whole.shape = (rows, *whole.shape[1:])
+        return whole
+
+    def through(self, change: Callable[[Any], Family]) -> "Predictive":
+        """This prediction, with `change` applied to its components."""
+        changed, make = self._bare(), self._make
+        changed._kept = [change(family) for family in self._kept]
+        changed._make = (lambda rows: change(make(rows))) if make else None
+        return changed
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -64,6 +85,11 @@ class Predictive:
     @property
     def is_classification(self) -> bool:
         return isinstance(self._kept[0], Choices)
+
+    @property
+    def is_nonnegative(self) -> bool:
+        """Whether a target below zero is impossible."""
+        return isinstance(self._kept[0], LogScale | Counts)
 
     @cached_property
     def mean(self) -> Tensor:
@@ -177,7 +203,20 @@ class Predictive:
     @property
     def _device(self) -> torch.device:
         first = self._kept[0]
+        first = first.base if isinstance(first, LogScale) else first
         return (first.log_probs if isinstance(first, Choices) else first.mean).device
+
+    def _bare(self) -> "Predictive":
+        """A copy without cached results."""
+        bare = copy.copy(self)
+        for name, member in vars(Predictive).items():
+            if isinstance(member, cached_property):
+                vars(bare).pop(name, None)
+        return bare
+
+    def _components(self) -> Iterator[tuple[Family, slice]]:
+        for i, span in enumerate(self._spans):
+            yield self._make(span) if self._make and i else self._kept[i], span
 
     def _numeric(self, name: str, function: Callable[[mixture.Numeric, slice], Tensor]) -> Tensor:
         return self._map(name, function, classes=False).reshape(self.shape).to(self.dtype)
@@ -188,11 +227,7 @@ class Predictive:
         if classes not in (None, self.is_classification):
             kind, other = ("numbers", "mean and std") if classes else ("classes", "probs")
             raise UndefinedError(f"A prediction of {kind} has no {name}; it has {other}.")
-        results = []
-        for i, span in enumerate(self._spans):
-            family = self._make(span) if self._make and i else self._kept[i]
-            results.append(function(family, span))
-        result = torch.cat(results)
+        result = torch.cat([function(family, span) for family, span in self._components()])
         if result.isnan().any():
             raise NumericalError(
                 f"{name} overflowed: some rows lie too far from the training data."

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
+from torch import Tensor
 
 from dubiety.estimators.base import BayesianEstimator, Task
+from dubiety.estimators.target import Target
 from dubiety.estimators.validation import as_refusals
 from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.methods import Method
+from dubiety.predictive import Predictive
 
 _NOISE = {
     "gaussian": Gaussian(),
@@ -41,11 +44,25 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         lower, upper = self.predict_dist(X).interval(level)
         return lower.numpy(), upper.numpy()
 
+    def predict_encoded(self, inputs: np.ndarray) -> Predictive:
+        predictive, logs = super().predict_encoded(inputs), self.fitted_.target["logs"]
+        return predictive.through(logs.family) if logs else predictive
+
+    def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
+        drawn = self.posterior_.sample_functions(inputs, n, seed=seed).double()
+        drawn, logs = drawn.reshape(n, len(inputs), -1), self.fitted_.target["logs"]
+        return logs.outward(drawn) if logs else drawn
+
     def _task(self, y: np.ndarray, method: Method | None) -> Task:
         with as_refusals():
             y = check_array(y, dtype=float, ensure_2d=False, ensure_all_finite=False)
-        likelihood = _NOISE[method.table_noise if method else "robust"]
-        return Task(y, likelihood, y[0].size * (1 + likelihood.varies), {})
+        noise = method.table_noise if method else "robust"
+        target = Target.of(y)
+        # Heavy tails would fit a spike to the zeros, and call every other row an outlier.
+        spikes = target.logs is not None and (y == 0).mean() > 0.1
+        likelihood = _NOISE["heteroscedastic" if spikes and noise == "robust" else noise]
+        state = {"logs": target.logs, "remarks": target.remarks, "range": target.range}
+        return Task(target.values, likelihood, y[0].size * (1 + likelihood.varies), state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
