@@ -1,5 +1,6 @@
 import math
 
+import pandas as pd
 import pytest
 import torch
 from support import BRIEF, mlp, sine
@@ -35,7 +36,12 @@ def test_all_pairings_of_shapes_give_one_posterior():
 def test_every_form_of_data_gives_one_posterior():
     net, (x, y) = mlp(1, 5, 1), sine(30)
     dataset = TensorDataset(x, y)
-    forms = [(x, y), (x.numpy(), y.tolist()), dataset, DataLoader(dataset, batch_size=7)]
+    forms = [
+        (x, y),
+        (x.numpy(), y.tolist()),
+        dataset,
+        DataLoader(dataset, batch_size=7, drop_last=True),
+    ]
     means = [brief(net, form).predict(x).mean for form in forms]
     assert all(torch.equal(mean, means[0]) for mean in means)
 
@@ -91,6 +97,11 @@ def test_batch_norm_is_learned_for_each_chain_frozen_and_saved(tmp_path):
     posterior.save(tmp_path / "net.dub")
     alone = dubiety.load(tmp_path / "net.dub", make()).predict(x[:1]).mean
     torch.testing.assert_close(alone, posterior.predict(x).mean[:1])
+    state = {
+        k: v[1] for k, v in (posterior.sample_weights(2) | posterior.sample_buffers(2)).items()
+    }
+    outputs = functional_call(make().eval(), state, x)[:, 0]
+    torch.testing.assert_close(outputs, posterior.sample_functions(x, 2)[1], atol=1e-4, rtol=0)
     frozen = brief(net, (x, y), method=MAP(epochs=5), pretrained=True).predict(x).mean
     torch.testing.assert_close(frozen, net.eval()(x)[:, 0])
 
@@ -199,3 +210,80 @@ def test_bad_rows_are_refused_at_prediction(x, message):
     posterior = brief(mlp(2, 1), (torch.randn(6, 2), Y))
     with pytest.raises(DubietyError, match=message):
         posterior.predict(x)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.body, self.steps = mlp(1, 8, 8, activation=nn.ELU), steps
+        self.first, self.second = nn.Linear(8, 1), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.steps(self, x)
+
+
+@pytest.mark.parametrize(
+    ("steps", "likelihood"),
+    [
+        (lambda m, x: m.second(m.body(x))[:, 1], "gaussian"),
+        (lambda m, x: m.first(m.body(x)).squeeze(), "gaussian"),
+        (lambda m, x: m.first(m.body(x.div_(2))), "gaussian"),
+        (
+            lambda m, x: torch.cat([m.first(h := m.body(x)), m.second(h)[:, :1]], 1),
+            "heteroscedastic",
+        ),
+    ],
+    ids=["indexed", "squeezed", "in place", "two heads"],
+)
+def test_however_the_output_is_put_together_raw_targets_work(steps, likelihood):
+    net, (x, y) = Wrapped(steps), sine(100)
+    y, before = 100 * y + 500, x.clone()
+    posterior = brief(net, (x, y), likelihood, effort="default")
+    assert metrics.rmse(posterior.predict(x), y) < 20
+    torch.testing.assert_close(posterior.predict(x[:1]).mean, posterior.predict(x).mean[:1])
+    assert torch.equal(x, before)
+    weights = {name: drawn[0] for name, drawn in posterior.sample_weights(1).items()}
+    outputs = functional_call(net, weights, x.clone()).reshape(100, -1)[:, 0]
+    torch.testing.assert_close(outputs, posterior.sample_functions(x, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("steps", "likelihood", "y", "message"),
+    [
+        (lambda m, x: m.first(m.body(x)).tanh(), "gaussian", 500.0, "Standardise y"),
+        (lambda m, x: m.first(m.body(x)).sigmoid()[:, 0], "bernoulli", 1, "ends in sigmoid"),
+        (lambda m, x: m.first(m.body(x).cumsum(0)), "gaussian", 1.0, "depends on the other rows"),
+    ],
+)
+def test_networks_that_would_mislead_are_refused(steps, likelihood, y, message):
+    with pytest.raises(DubietyError, match=message):
+        brief(Wrapped(steps), (sine(9)[0], torch.full((9,), y)), likelihood)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("change", [torch.jit.script, nn.Module.bfloat16], ids=["script", "half"])
+def test_scripted_and_half_precision_modules(change):
+    x, y = sine(100)
+    assert metrics.rmse(brief(change(mlp(1, 16, 1)), (x, y), effort="default").predict(x), y) < 0.3
+
+
+def test_a_huge_offset_does_not_swallow_the_interval():
+    x, y = sine(100)
+    y = y.double() + 1.7e9
+    assert 0.8 < metrics.coverage(brief(mlp(1, 8, 1), (x, y)).predict(x), y) < 1
+
+
+def test_a_frames_columns_are_matched_by_name(tmp_path):
+    frame = pd.DataFrame({"a": torch.randn(20), "b": torch.rand(20) > 0.5})
+    brief(mlp(2, 1), (frame, frame["b"])).save(tmp_path / "net.dub")
+    posterior = dubiety.load(tmp_path / "net.dub", mlp(2, 1))
+    assert torch.equal(posterior.predict(frame[["b", "a"]]).mean, posterior.predict(frame).mean)
+    with pytest.raises(DubietyError, match="lacks columns that the fit had: 'a'"):
+        posterior.predict(frame[["b"]])
+
+
+def test_large_counts():
+    x = torch.randn(200, 1)
+    y = torch.poisson((11 + 0.1 * x[:, 0]).exp())
+    p = dubiety.fit(nn.Linear(1, 1), (x, y), "poisson").predict(torch.zeros(1, 1))
+    assert (p.epistemic_std / p.mean).item() == pytest.approx(float(y.sum()) ** -0.5, rel=0.2)

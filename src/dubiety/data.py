@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,19 @@ def take(x: Inputs, rows: slice | Tensor) -> Inputs:
     return each(lambda part: part[rows], x)
 
 
+def describe(x: Inputs) -> str:
+    """The form of `x`, for a message."""
+
+    def shape(part: Tensor) -> str:
+        return f"({', '.join(['rows', *map(str, part.shape[1:])])})"
+
+    if isinstance(x, dict):
+        return "a mapping of " + ", ".join(f"{key} {shape(x[key])}" for key in sorted(x))
+    return (
+        "a tuple of " + ", ".join(map(shape, x)) if isinstance(x, tuple) else f"shaped {shape(x)}"
+    )
+
+
 def as_tensor(value: Any, name: str) -> Tensor:
     """`value` as a tensor of real numbers."""
     if isinstance(value, Tensor):
@@ -72,6 +86,13 @@ def checked(value: Any, name: str) -> Tensor:
     return tensor
 
 
+def column_names(x: Any) -> list[str] | None:
+    """A data frame's column names, if they are distinct and all text."""
+    names = list(getattr(x, "columns", ()))
+    named = names and all(isinstance(name, str) for name in names)
+    return names if named and len(set(names)) == len(names) else None
+
+
 def as_inputs(x: Any) -> Inputs:
     """Checked inputs, whose tensors agree on the number of rows."""
     if isinstance(x, list) and x and all(isinstance(part, Tensor) for part in x):
@@ -89,6 +110,7 @@ class Data:
 
     x: Inputs
     y: Tensor
+    columns: list[str] | None = None  # the names of X's columns, if it had any
 
     def __len__(self) -> int:
         return len(self.y)
@@ -101,10 +123,12 @@ class Data:
         return self[:: -(-len(self) // most)]
 
     def chunks(self, size: int) -> Iterator["Data"]:
-        """All rows in order, at most `size` at a time."""
-        return (
-            iter([self]) if len(self) <= size else (self[s] for s in budget.spans(len(self), size))
-        )
+        """All rows in order, `size` at a time. A lone last row joins in: BatchNorm needs two."""
+        if len(self) <= size + 1:
+            yield self
+            return
+        starts = range(0, len(self) - 1, size)
+        yield from (self[a:b] for a, b in pairwise([*starts, len(self)]))
 
     def batches(self, size: int, generator: torch.Generator) -> Iterator["Data"]:
         """Endless shuffled passes, each cut into nearly equal batches of at most `size`."""
@@ -125,7 +149,7 @@ def as_data(data: Any, seed: int) -> Data:
     inputs, targets = as_inputs(x), checked(y, "y")
     if count(inputs) != len(targets):
         raise InputError(f"X has {count(inputs)} rows, but y has {len(targets)}.")
-    return Data(each(Tensor.detach, inputs), targets.detach())
+    return Data(each(Tensor.detach, inputs), targets.detach(), column_names(x))
 
 
 def _split(batch: Any) -> tuple[Any, Any]:
@@ -141,6 +165,11 @@ def _split(batch: Any) -> tuple[Any, Any]:
 
 def _collect(source: Dataset[Any] | DataLoader[Any]) -> tuple[Inputs, Tensor]:
     loader = source if isinstance(source, DataLoader) else DataLoader(source, batch_size=256)
+    if loader.drop_last:  # those rows are data too
+        options: Any = {"sampler": loader.sampler} if hasattr(loader.sampler, "__len__") else {}
+        loader = DataLoader(
+            loader.dataset, loader.batch_size, collate_fn=loader.collate_fn, **options
+        )
     xs, ys, size = [], [], 0
     for batch in loader:
         x, y = _split(batch)

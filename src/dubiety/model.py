@@ -11,7 +11,7 @@ from dubiety import data as rows
 from dubiety.data import Data, Inputs
 from dubiety.errors import InputError, NumericalError
 from dubiety.families import Family, LocationScale
-from dubiety.likelihoods import Continuous, Likelihood
+from dubiety.likelihoods import Continuous, Likelihood, Poisson
 from dubiety.network import Network
 from dubiety.priors import Hierarchical, Prior
 from dubiety.priors.base import Density
@@ -26,9 +26,14 @@ class Predictor:
     likelihood: Likelihood
     units: Units
     target_shape: tuple[int, ...]
+    columns: list[str] | None = None
 
     def inputs(self, x: Any) -> Inputs:
         """Raw inputs, checked and made ready for the network."""
+        if self.columns and (given := rows.column_names(x)):
+            if absent := [repr(name) for name in self.columns if name not in given]:
+                raise InputError(f"X lacks columns that the fit had: {', '.join(absent)}.")
+            x = x[self.columns]
         x = rows.as_inputs(x)
         self.network.check(x)
         return self.network.cast(self.units.inward(x))
@@ -87,11 +92,13 @@ class Model:
         if isinstance(prior, Hierarchical) and not pretrained:
             real = y if isinstance(likelihood, Continuous) else None
             units = Units.standardising(network, data.x, real)
+            if real is not None and units.targets is None:
+                _require_reach(network, network.cast(units.inward(rows.take(data.x, slice(64)))), y)
         y = (units.targets.inward(y) if units.targets else y).to(network.dtype)
         if isinstance(likelihood, Continuous):
             unit = units.targets.scale if units.targets else y.new_ones(y.shape[1]).double()
             likelihood = likelihood.bound(y, unit)
-        predictor = Predictor(network, likelihood, units, shape)
+        predictor = Predictor(network, likelihood, units, shape, data.columns)
         density = prior.bind(network.layout, network.weights)
         return cls(predictor, density, Data(network.cast(units.inward(data.x)), y), pretrained)
 
@@ -116,10 +123,18 @@ class Model:
             weights = network.weights.repeat(stack, 1)
         else:
             weights = network.initialise(stack, generator)
+            if isinstance(self.likelihood, Poisson):  # too far for the optimiser to walk
+                log_rate = (self.data.y.mean(0) + 1e-3).log()
+                for head, columns in network.routes().items():
+                    if head.bias and head.bias in network.layout.slots:
+                        weights[:, network.layout.slots[head.bias].span] += log_rate[columns]
         sample = self.data.spread(4096)
         f = network.forward_all(weights, sample.x)
         self.predictor.require_finite(f)
-        return torch.cat([weights, self.likelihood.start(f, sample.y)], 1)
+        h = self.likelihood.start(f, sample.y)
+        if self.pretrained and isinstance(self.likelihood, Continuous):
+            h += self.likelihood.level_shift(f, sample.y, h)
+        return torch.cat([weights, h], 1)
 
     def gradient(self, states: Tensor, batch: Data | None = None) -> Tensor:
         """The gradient of the log joint; with a `batch`, an unbiased estimate of it."""
@@ -156,3 +171,14 @@ class Model:
         if value is not None:
             value.mul_(factor).add_(self.prior.log_prob(weights) + likelihood.log_prior(h))
         return total
+
+
+def _require_reach(network: Network, x: Inputs, y: Tensor) -> None:
+    """Refuse targets that cannot be standardised, and lie beyond where training would get."""
+    outputs = network.forward_all(network.weights[None], x)
+    size, reach = (float(values.double().square().mean().sqrt()) for values in (y, outputs))
+    if size > 20 * max(1, reach):
+        raise InputError(
+            f"y is of size {size:.3g}, and the untrained network's output of size {reach:.3g}. "
+            "Standardise y, or end the network with a Linear layer, which can take on y's units."
+        )

@@ -137,7 +137,7 @@ def find_modes(
     states = model.start(stack, generator)
     if model.pretrained:
         advance(plan.steps)
-        return states
+        return _with_fitted_hyperparameters(model, states, generator)
     rates = rates_for(model, states)
     stages = [model.steady()]
     if polish and isinstance(model.likelihood, Continuous) and model.likelihood.varies:
@@ -145,4 +145,22 @@ def find_modes(
         plan = replace(plan, steps=-(-plan.steps // 2))
     for stage in stages:
         states = ascend(stage, stage.gradient, states, rates, plan, generator, advance)
+    return states
+
+
+def _with_fitted_hyperparameters(
+    model: Model, states: Tensor, generator: torch.Generator
+) -> Tensor:
+    """`states`, which share their weights, with the hyperparameters moved to their mode."""
+    likelihood, h = model.likelihood, states[:1, model.network.size :]
+    if h.numel():
+        sample = model.data.spread(16_384)
+        f, factor = model.network.forward_all(states[:1], sample.x), len(model.data) / len(sample)
+
+        def gradient(h: Tensor, _: Data) -> Tensor:
+            return factor * likelihood.gradient(f, sample.y, h)[1] + likelihood.prior_gradient(h)
+
+        plan, rates = Plan(200, len(model.data)), torch.full_like(h[0], 0.05)
+        fitted = ascend(model, gradient, h.contiguous(), rates, plan, generator, lambda _: None)
+        states[:, model.network.size :] = fitted
     return states

@@ -1,13 +1,13 @@
 """Standardising inputs and targets, and folding that back into the outermost layers."""
 
+import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dubiety.data import Inputs
 from dubiety.network import Network
-from dubiety.network.trace import DenseLayer
 from dubiety.storage import storable
 
 
@@ -34,7 +34,9 @@ class Affine:
         return cls(shift * size, scale.where(scale > 1e-14, 1) * size)
 
     def inward(self, values: Tensor) -> Tensor:
-        return ((values.reshape(len(values), -1) - self.shift) / self.scale).reshape(values.shape)
+        return ((values.reshape(len(values), -1).double() - self.shift) / self.scale).reshape(
+            values.shape
+        )
 
 
 @storable
@@ -51,23 +53,16 @@ class Units:
 
     @classmethod
     def standardising(cls, network: Network, x: Inputs, y: Tensor | None) -> "Units":
-        def side(layer: DenseLayer | None, values: Inputs | None) -> Affine | None:
-            if layer is None or layer.weight not in network.layout.slots:
-                return None
-            if not isinstance(values, Tensor):
-                return None
-            return Affine.standardising(
-                values.to(network.device), layer.bias in network.layout.slots
-            )
-
-        inputs = side(network.structure.first, x)
-        if inputs and isinstance(x, Tensor) and x.ndim > 2:
+        inputs = targets = None
+        first, heads, random = network.structure.first, network.routes(), network.layout.slots
+        if first and first.weight in random and isinstance(x, Tensor):
             # Pixels share their units, and a nearly blank one should not be magnified.
-            pooled = Affine.standardising(
-                x.to(network.device).reshape(-1), bool(inputs.shift.any())
-            )
-            inputs = Affine(*(v.expand_as(inputs.scale) for v in (pooled.shift, pooled.scale)))
-        return cls(inputs, side(network.structure.last, y))
+            values = x.to(network.device).reshape(-1, 1 if x.ndim > 2 else first.inputs)
+            found = Affine.standardising(values, first.bias in random)
+            inputs = Affine(found.shift.expand(first.inputs), found.scale.expand(first.inputs))
+        if y is not None and heads and all(head.weight in random for head in heads):
+            targets = Affine.standardising(y, all(head.bias in random for head in heads))
+        return cls(inputs, targets)
 
     def inward(self, x: Inputs) -> Inputs:
         if self.inputs is None or not isinstance(x, Tensor):
@@ -77,16 +72,19 @@ class Units:
     def fold(self, network: Network, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """All parameters, each ``(n, *shape)``, as the user's module needs them for raw data."""
         folded = dict(tensors)
-        first, last = network.structure.first, network.structure.last
+        first = network.structure.first
         if self.inputs and first:
             folded[first.weight] = folded[first.weight] / self.inputs.scale
             if first.bias:
                 folded[first.bias] = folded[first.bias] - folded[first.weight] @ self.inputs.shift
-        if self.targets and last:
-            others = (0, last.units - len(self.targets.scale))  # noise offsets have no units
-            scale = torch.nn.functional.pad(self.targets.scale, others, value=1)
-            folded[last.weight] = folded[last.weight] * scale[:, None]
-            if last.bias:
-                shift = torch.nn.functional.pad(self.targets.shift, others)
-                folded[last.bias] = folded[last.bias] * scale + shift
+        if self.targets:
+            others = (0, math.prod(network.output_shape) + 1)  # noise offsets and dropped units
+            scales, shifts = (
+                pad(self.targets.scale, others, value=1),
+                pad(self.targets.shift, others),
+            )
+            for head, columns in network.routes().items():
+                folded[head.weight] = folded[head.weight] * scales[columns, None]
+                if head.bias:
+                    folded[head.bias] = folded[head.bias] * scales[columns] + shifts[columns]
         return {name: folded[name].to(tensor.dtype) for name, tensor in tensors.items()}

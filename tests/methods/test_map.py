@@ -27,3 +27,11 @@ def test_other_devices_train_alike(monkeypatch):
     expected = weights()
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     torch.testing.assert_close(weights(), expected)
+
+
+def test_a_pretrained_noise_head_is_not_counted_twice():
+    net, x = torch.nn.Linear(1, 2), torch.randn(2000, 1)
+    net.load_state_dict({"weight": torch.tensor([[1.0], [0]]), "bias": torch.tensor([0, -2.3])})
+    data = x, x + 0.1 * torch.randn_like(x)
+    p = dubiety.fit(net, data, "heteroscedastic", method="map", pretrained=True).predict(x)
+    assert (p.std / 0.1 - 1).abs().max() < 0.05

@@ -69,6 +69,9 @@ class Continuous(Likelihood):
     def __post_init__(self) -> None:
         if self.noise_prior is not None and not hasattr(self.noise_prior, "log_prob"):
             raise InputTypeError("noise_prior must be a distribution with a log_prob method.")
+        support = getattr(self.noise_prior, "support", None)
+        if support is not None and not support.check(torch.tensor([1e-30, 1e30])).all():
+            raise InputError("noise_prior must be defined for every positive scale.")
         if self.fixed_scale is not None:
             require_positive("The noise level", self.fixed_scale)
             if self.noise_prior is not None:

@@ -74,6 +74,11 @@ class Poisson(Likelihood):
     def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         return self.given(f, h).mean.neg_().add_(y), h
 
+    def value_and_gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # For large counts, the density is the small difference of huge terms.
+        value = self.given(f.double(), h).log_prob(y.double()).sum((1, 2))
+        return value, *self.gradient(f, y, h)
+
     def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
         require_whole(y, "counts (whole numbers from 0)")
         return super().targets(y, output_shape)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from dubiety import budget, data, randomness
 from dubiety.data import Inputs
-from dubiety.errors import DubietyError, InputError, InputTypeError
+from dubiety.errors import InputError, InputTypeError
 from dubiety.network.dense import Dense, supports
 from dubiety.network.layout import Layout
 from dubiety.network.reference import Reference, private_copy
-from dubiety.network.trace import trace
+from dubiety.network.trace import DenseLayer, trace
 
 Pullback = Callable[[Tensor], Tensor]
 
@@ -41,18 +41,22 @@ class Network:
         first = next((p for p in self.tensors.values() if p.is_floating_point()), None)
         if first is None:
             raise InputError("The network has no parameters.")
-        self.dtype, self.device = first.dtype, first.device
-        self.example, output = self._first_call(data.take(x, slice(_EXAMPLE_ROWS)))
+        # Inference on a half-precision module keeps its own numbers in single precision.
+        self.dtype, self.device = torch.promote_types(first.dtype, torch.float32), first.device
+        self.example, output = self._first_call(data.take(x, slice(_EXAMPLE_ROWS)), first.dtype)
         self.output_shape = tuple(output.shape[1:])
-        self.structure = trace(self.reference.call, self.example, self.tensors)
+        self.structure = trace(
+            self.reference.call_in_place, data.each(torch.clone, self.example), self.tensors
+        )
         self.select(parameters)
 
     def select(self, parameters: str | Sequence[str]) -> None:
         """Choose the random tensors. The others keep the values that they have."""
         names = self.matching(parameters)
+        small = sum(tensor.nbytes for tensor in self.tensors.values()) <= budget.CACHE_BYTES
         for name, tensor in self.tensors.items():
             tensor.requires_grad_(name in names)
-            if name in names:
+            if small or name in names:
                 tensor.data = tensor.data.clone()  # the user may go on training the original
         outermost = (self.structure.first, self.structure.last)
         chosen = {name: self.tensors[name] for name in names}
@@ -111,6 +115,28 @@ class Network:
         """A block within which BatchNorm learns its statistics, separately for each chain."""
         return self.reference.estimating_statistics(chains)
 
+    def routes(self) -> dict[DenseLayer, Tensor]:
+        """The linear layers that make the output, each with the output column of each unit.
+
+        A unit that is dropped has -1. The result is empty unless each column is one unit's value.
+        """
+        heads = self.structure.heads
+        if last := self.structure.last:
+            return {last: torch.arange(last.units, device=self.device)}
+        if not heads or any(head.bias not in self.layout.slots for head in heads):
+            return {}
+        # Add a different whole number to each unit's bias, and see where it comes out.
+        weights, sizes = self.weights.repeat(2, 1), [head.units for head in heads]
+        labels = torch.arange(1, sum(sizes) + 1, device=self.device)
+        for head, marks in zip(heads, labels.split(sizes), strict=True):
+            weights[1, self.layout.slots[str(head.bias)].span] += marks
+        plain, marked = self.reference.forward(self.layout, weights, self.example)
+        found = ((marked - plain)[..., None] - labels).abs().amax(0) < 1e-2  # (columns, units)
+        if (found.sum(1) != 1).any() or (found.sum(0) > 1).any():
+            return {}
+        columns = found.long().argmax(0).where(found.any(0), -1)
+        return dict(zip(heads, columns.split(sizes), strict=True))
+
     def cast(self, x: Inputs) -> Inputs:
         """`x` on the network's device, in the types that it was first called with."""
 
@@ -125,10 +151,14 @@ class Network:
         """Refuse inputs that are not of the kind that the network was fitted to."""
         keys = [sorted(v) if isinstance(v, dict) else len(data.parts(v)) for v in (x, self.example)]
         if type(x) is not type(self.example) or keys[0] != keys[1]:
-            raise InputError(f"X is {_describe(x)}, but the fit had {_describe(self.example)}.")
-        if _describe(x) != _describe(self.example):
+            raise InputError(
+                f"X is {data.describe(x)}, but the fit had {data.describe(self.example)}."
+            )
+        if data.describe(x) != data.describe(self.example):
             if self.structure.first is not None:
-                raise InputError(f"X is {_describe(x)}, but the fit had {_describe(self.example)}.")
+                raise InputError(
+                    f"X is {data.describe(x)}, but the fit had {data.describe(self.example)}."
+                )
             shape = tuple(self._try(self.cast(data.take(x, slice(2)))).shape[1:])
             if shape != self.output_shape:
                 raise InputError(f"X gives outputs of shape {shape}, not {self.output_shape}.")
@@ -169,7 +199,7 @@ class Network:
         """The kernel, if it applies and agrees with the reference at weights of our choosing."""
         fixed = {name: t for name, t in self.tensors.items() if name not in self.layout.slots}
         whole = Layout(fixed | {name: self.tensors[name] for name in self.layout.slots})
-        native = self.device.type == "cpu" and self.dtype in (torch.float32, torch.float64)
+        native = all(t.is_cpu and t.dtype == self.dtype for t in self.tensors.values())
         if not (native and supports(self.structure.dense) and whole.size <= _KERNEL_WEIGHTS):
             return None
         if not isinstance(self.example, Tensor) or self.example.ndim < 2:
@@ -185,45 +215,41 @@ class Network:
         pairs = [(found, expected), (pull(gradient), pull_expected(gradient))]
         return self._dense if all((a - b).norm() <= 1e-4 * b.norm() for a, b in pairs) else None
 
-    def _first_call(self, x: Inputs) -> tuple[Inputs, Tensor]:
+    def _first_call(self, x: Inputs, dtype: torch.dtype) -> tuple[Inputs, Tensor]:
         """The example in types that the module accepts, and its output."""
-        x = data.each(lambda t: t.to(self.device, self.dtype if t.is_floating_point() else None), x)
+        x = data.each(lambda t: t.to(self.device, dtype if t.is_floating_point() else None), x)
         try:
             output = self._try(x)
         except InputError:
             if all(part.is_floating_point() for part in data.parts(x)):
                 raise
-            x = data.each(lambda part: part.to(self.dtype), x)  # measurements, then, not indices
+            x = data.each(lambda part: part.to(dtype), x)  # measurements, then, not indices
             output = self._try(x)
-        for suppress in (False, True):
-            self.reference.suppress_dropout = suppress
-            first, second = (self._try(x, seed) for seed in (0, 1))
-            if torch.allclose(first, second, 1e-4, 1e-6, equal_nan=True):
-                return data.each(torch.clone, x), output
-        raise InputError("The network's output is random even in evaluation mode without dropout.")
+        if not _agree(output, self._try(x, seed=1)):
+            self.reference.suppress_dropout = True
+            if not _agree(output := self._try(x), self._try(x, seed=1)):
+                raise InputError(
+                    "The network's output is random even in evaluation mode without dropout."
+                )
+        if len(output) > 2 and not _agree(output[-2:], self._try(data.take(x, slice(-2, None)))):
+            raise InputError(
+                "The network's output for a row depends on the other rows. A recurrent or "
+                "attention layer may need batch_first=True."
+            )
+        return data.each(torch.clone, x), output
 
     def _try(self, x: Inputs, seed: int = 0) -> Tensor:
-        try:
-            with torch.no_grad(), randomness.borrowed(seed, self.device):
-                output = self.reference.call(data.each(torch.clone, x))
-        except DubietyError:
-            raise
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
-            raise InputError(f"The network cannot take X, {_describe(x)}: {error}") from error
-        if output.ndim == 0 or len(output) != data.count(x):
+        with torch.no_grad(), randomness.borrowed(seed, self.device):
+            output = self.reference.call(x)
+        if data.count(x) > 1 and (output.ndim == 0 or len(output) != data.count(x)):
             raise InputError(
                 f"The network turns {data.count(x)} rows into shape {tuple(output.shape)}; "
                 "its output must have a row for each row of X."
             )
-        return output
+        return output if output.shape[:1] == (data.count(x),) else output[None]  # it was squeezed
 
 
-def _describe(x: Inputs) -> str:
-    def shape(part: Tensor) -> str:
-        return f"({', '.join(['rows', *map(str, part.shape[1:])])})"
-
-    if isinstance(x, dict):
-        return "a mapping of " + ", ".join(f"{key} {shape(x[key])}" for key in sorted(x))
-    return (
-        "a tuple of " + ", ".join(map(shape, x)) if isinstance(x, tuple) else f"shaped {shape(x)}"
-    )
+def _agree(first: Tensor, second: Tensor) -> bool:
+    """Whether two outputs are the same but for rounding."""
+    margin = max(1e-3, 8 * torch.finfo(first.dtype).eps) * float(first.nan_to_num().abs().max())
+    return first.shape == second.shape and first.allclose(second, 0, margin, equal_nan=True)

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
+from dubiety import data
 from dubiety.data import Inputs
-from dubiety.errors import InputError, InputTypeError
+from dubiety.errors import DubietyError, InputError, InputTypeError
 from dubiety.network.layout import Layout
 
 
@@ -37,9 +38,13 @@ def private_copy(module: nn.Module) -> nn.Module:
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
     try:
-        return copy.deepcopy(module, memo).eval()
+        with torch.no_grad():
+            private = copy.deepcopy(module, memo).eval()
     except (TypeError, RuntimeError) as error:
         raise InputTypeError(f"The network cannot be copied: {error}") from error
+    for ours, theirs in zip(private.parameters(), module.parameters(), strict=True):
+        ours.requires_grad_(theirs.requires_grad)  # TorchScript's copy drops the flag
+    return private
 
 
 class Reference:
@@ -69,11 +74,19 @@ class Reference:
 
     def call(self, x: Inputs) -> Tensor:
         """The module's output at the weights that it holds."""
-        with self._dropout_mode():
-            if isinstance(x, dict):
-                output = self.module(**x)
-            else:
-                output = self.module(*x) if isinstance(x, tuple) else self.module(x)
+        return self.call_in_place(data.each(torch.clone, x))  # `forward` may overwrite its input
+
+    def call_in_place(self, x: Inputs) -> Tensor:
+        try:
+            with self._dropout_mode():
+                if isinstance(x, dict):
+                    output = self.module(**x)
+                else:
+                    output = self.module(*x) if isinstance(x, tuple) else self.module(x)
+        except (DubietyError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+            raise InputError(f"The network cannot take X, {data.describe(x)}: {error}") from error
         if isinstance(output, Mapping) and "logits" in output:
             output = output["logits"]
         if not isinstance(output, Tensor):
@@ -141,7 +154,7 @@ class Reference:
         for s, vector in enumerate(weights):
             with self.holding(layout, vector, s):
                 output = self.call(x)
-                outputs.append(output.reshape(len(output), -1).to(weights.dtype))
+                outputs.append(output.reshape(data.count(x), -1).to(weights.dtype))
         return outputs
 
     def _dropout_mode(self) -> AbstractContextManager[Any]:

@@ -14,6 +14,8 @@ _ACTIVATIONS = {"relu", "tanh", "gelu", "silu", "erf", "sigmoid", "leaky_relu", 
 _ACTIVATIONS |= {"celu", "softplus", "softsign", "mish", "hardtanh", "hardswish", "sin", "cos"}
 # Calls that keep every value, in order.
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
+# Calls that only pick and arrange values.
+_ROUTES = {"__getitem", "select", "cat", "concat", "hstack", "column_stack", "stack", "clone"}
 # Calls that look at a tensor but not at its values.
 _QUERIES = {"__get__", "size", "dim", "numel", "__len__"}
 
@@ -37,6 +39,7 @@ class Structure:
 
     first: DenseLayer | None  # the linear layer that alone reads the input
     last: DenseLayer | None  # the linear layer whose result is the output
+    heads: tuple[DenseLayer, ...]  # the linear layers whose results are arranged into the output
     dense: tuple[DenseLayer, ...]  # every layer, if the module is nothing but a dense stack
     final_operation: str | None
     used: tuple[str, ...]  # parameter names, in order of last use
@@ -104,20 +107,38 @@ def trace(call: Callable[[Any], Tensor], x: Any, parameters: Mapping[str, Tensor
         units, inputs = call.arguments[1].shape
         if call.arguments[0].numel() != len(output) * inputs:
             return None
+        if len(call.reads) > 2 and call.arguments[2].shape != (units,):
+            return None
         bias = names[call.reads[2]] if len(call.reads) > 2 else None
         return DenseLayer(names[call.reads[1]], bias, inputs, units)
 
     readers = [call for call in calls if id(x) in call.reads]
     writers = [call for call in calls if produced in (call.result, *call.reads)]
+    sources = _sources(calls, produced)
+    heads = [layer for call in sources if (layer := linear(call))]
     used = reversed(dict.fromkeys(v for call in calls[::-1] for v in call.reads if v in names))
     return Structure(
         first=linear(readers[0]) if len(readers) == 1 else None,
         last=linear(writers[0]) if len(writers) == 1 else None,
+        heads=tuple(heads) if len(heads) == len(sources) else (),
         dense=_dense_stack(calls, id(x), produced, linear),
-        final_operation=next((c.name for c in writers[::-1] if c.result == produced), None),
+        final_operation=sources[0].name if len({call.name for call in sources}) == 1 else None,
         used=tuple(names[value] for value in used),
         values_per_row=max(1, recorder.computed // len(output)),
     )
+
+
+def _sources(calls: list[_Call], output: int) -> list[_Call]:
+    """The calls that computed the output's values, looking past those that only route them."""
+    wanted, sources = {output}, []
+    for call in reversed(calls):
+        if call.result in wanted:
+            wanted.remove(call.result)
+            if call.name in _ROUTES:
+                wanted.update(call.reads)
+            else:
+                sources.append(call)
+    return sources
 
 
 def _dense_stack(

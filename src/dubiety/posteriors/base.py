@@ -42,9 +42,13 @@ class Posterior(ABC):
         """Outputs ``(n, N, O)`` of `n` draws."""
         return self.predictor.network.forward_all(self._draw(n, generator), x)
 
+    def _chains(self, n: int, generator: torch.Generator) -> Tensor:
+        """For each of `_draw`'s results, its chain, up to a multiple of the number of chains."""
+        return torch.zeros(n, dtype=torch.long, device=generator.device)
+
     def predict(self, x: Any) -> Predictive:
         """The predictive distribution of the targets at the rows of `x`."""
-        return self.predictive(x, self.predictor.network.dtype)
+        return self.predictive(x, self._dtype)
 
     def predictive(self, x: Any, dtype: torch.dtype) -> Predictive:
         """As `predict`, with results in `dtype`."""
@@ -59,6 +63,12 @@ class Posterior(ABC):
         network = self.predictor.network
         tensors = self._raw(self._draw(n, self._generator(n, network.size, seed)))
         return {name: tensors[name].contiguous() for name in network.layout.slots}
+
+    def sample_buffers(self, n: int, *, seed: int = 0) -> dict[str, Tensor]:
+        """The learned BatchNorm statistics that go with ``sample_weights(n, seed=seed)``."""
+        chains = self._chains(n, self._generator(n, 1, seed))
+        statistics = self.predictor.network.reference.statistics
+        return {name: stack[chains % len(stack)] for name, stack in statistics.items()}
 
     @property
     def point_estimates(self) -> dict[str, Tensor]:
@@ -81,7 +91,7 @@ class Posterior(ABC):
         if isinstance(predictor.likelihood, Continuous):
             f = f[..., : math.prod(shape)]
             if targets := predictor.units.targets:
-                f = (targets.shift + targets.scale * f).to(network.dtype)
+                f = (targets.shift + targets.scale * f).to(self._dtype)
         return f.reshape(
             n, -1, *(shape if f.shape[2] == math.prod(shape) else network.output_shape)
         )
@@ -113,6 +123,13 @@ class Posterior(ABC):
         """Write one file, which ``dubiety.load(path, net)`` reads."""
         storage.write(path, SavedPosterior.of(self))
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The network's, unless the targets' offset would swallow their spread in it."""
+        targets = self.predictor.units.targets
+        swallowed = targets is not None and bool((targets.shift.abs() > 1e4 * targets.scale).any())
+        return torch.float64 if swallowed else self.predictor.network.dtype
+
     def _result(self, name: str) -> Any:
         if name not in self.results:
             raise UndefinedError(f"{self!r} has no {name}.")
@@ -141,13 +158,16 @@ class SavedPosterior:
     likelihood: Likelihood
     units: Units
     target_shape: tuple[int, ...]
+    columns: list[str] | None
 
     @classmethod
     def of(cls, posterior: Posterior) -> Self:
         p = posterior.predictor
-        return cls(posterior, Snapshot.of(p.network), p.likelihood, p.units, p.target_shape)
+        return cls(
+            posterior, Snapshot.of(p.network), p.likelihood, p.units, p.target_shape, p.columns
+        )
 
     def onto(self, module: nn.Module) -> Posterior:
         network = self.network.onto(module)
-        predictor = Predictor(network, self.likelihood, self.units, self.target_shape)
+        predictor = Predictor(network, self.likelihood, self.units, self.target_shape, self.columns)
         return replace(self.posterior, predictor=predictor)

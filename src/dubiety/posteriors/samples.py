@@ -33,14 +33,14 @@ class Samples(Posterior):
         return Blocks(make, data.count(x), row_bytes, network.rows_at_once(1))
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
-        return self.states.flatten(0, 1)[self._chosen(n, generator), : self.predictor.network.size]
+        return self.states.flatten(0, 1)[self._chains(n, generator), : self.predictor.network.size]
 
     def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
         # All states run, in order, because their chains may differ in BatchNorm statistics.
-        chosen, network = self._chosen(n, generator), self.predictor.network
+        chosen, network = self._chains(n, generator), self.predictor.network
         return network.forward_all(self.states.flatten(0, 1), x, chosen)
 
-    def _chosen(self, n: int, generator: torch.Generator) -> Tensor:
+    def _chains(self, n: int, generator: torch.Generator) -> Tensor:
         """Indices of `n` states; none repeats until all have been used."""
         total = self.states.shape[0] * self.states.shape[1]
         order = torch.randperm(total, generator=generator, device=generator.device)
