@@ -27,10 +27,12 @@ class Affine:
         columns = columns / size  # so that squares cannot overflow
         shift = columns.mean(0) * centre
         scale = (columns - shift).square().mean(0).sqrt()
-        # A rare indicator is no larger a change than a common one.
-        low, high = columns.aminmax(dim=0)
-        two_valued = ((columns == low) | (columns == high)).all(0) & (low < high)
-        scale = scale.where(~two_valued, scale.maximum((high - low) / 2))
+        # A column that is mostly one value is scaled by its departures from it, however rare:
+        # a rare category is no larger a change than a common one.
+        departures = columns - columns.median(0).values
+        moved = (departures != 0).sum(0)
+        typical = (departures.square().sum(0) / moved.clamp(min=1)).sqrt()
+        scale = scale.where(2 * moved > len(columns), scale.maximum(typical / 2))
         return cls(shift * size, scale.where(scale > 1e-14, 1) * size)
 
     def inward(self, values: Tensor) -> Tensor:
@@ -57,7 +59,8 @@ class Units:
         first, heads, random = network.structure.first, network.routes(), network.layout.slots
         if first and first.weight in random and isinstance(x, Tensor):
             # Pixels share their units, and a nearly blank one should not be magnified.
-            values = x.to(network.device).reshape(-1, 1 if x.ndim > 2 else first.inputs)
+            values = x[:: 1 + x.numel() // 2**22].reshape(-1, 1) if x.ndim > 2 else x
+            values = values.to(network.device)
             found = Affine.standardising(values, first.bias in random)
             inputs = Affine(found.shift.expand(first.inputs), found.scale.expand(first.inputs))
         if y is not None and heads and all(head.weight in random for head in heads):
