@@ -168,3 +168,11 @@ def test_counts_can_be_calibrated():
 def test_refusals(call, message):
     with pytest.raises(DubietyError, match=message):
         call(mixture("normal")[0])
+
+
+def test_crps_of_counts_with_a_far_component():
+    rates = np.array([3.0] * 19 + [4000.0])
+    p = predictive(Counts, torch.tensor(rates).log()[:, None, None])
+    counts = np.arange(6000)
+    below = stats.poisson(rates[:, None]).cdf(counts).mean(0)
+    np.testing.assert_allclose(p.crps([5]), ((below - (counts >= 5)) ** 2).sum(), rtol=0.2)

@@ -4,6 +4,7 @@ Parameters have shape ``(S, N, O)``: draws, rows and outputs. `Predictive` mixes
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,8 +27,19 @@ def _pick(parameter: Tensor, like: Tensor, n: int, seed: list[int]) -> np.ndarra
     return parameter.expand_as(like).numpy(force=True)[draws, np.arange(like.shape[1])]
 
 
+class _Outputs(ABC):
+    """Outputs that are independent given a draw, unless a subclass says otherwise."""
+
+    @abstractmethod
+    def log_prob(self, y: Tensor) -> Tensor: ...
+
+    def row_log_prob(self, y: Tensor) -> Tensor:
+        """The log density ``(S, N)`` of whole rows."""
+        return self.log_prob(y).sum(2)
+
+
 @dataclass(frozen=True)
-class LocationScale:
+class LocationScale(_Outputs):
     """Student's t with `df` degrees of freedom, or the normal if `df` is `None`.
 
     `latent_variance` is the part of the variance that comes from the function and not from
@@ -88,7 +100,7 @@ class LocationScale:
 
 
 @dataclass(frozen=True)
-class LogScale:
+class LogScale(_Outputs):
     """``y = exp(z) - shift``, and never below zero, where z follows `base`.
 
     With Student's t for z, that alone would have no mean. So far out in the upper tail, past a
@@ -181,7 +193,7 @@ def tangent_exp(z: Tensor, knee: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Counts:
+class Counts(_Outputs):
     """Poisson counts."""
 
     log_rate: Tensor
@@ -214,7 +226,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Choices:
+class Choices(_Outputs):
     """Choices among classes, with normalised `log_probs` of shape ``(S, N, O, classes)``."""
 
     log_probs: Tensor

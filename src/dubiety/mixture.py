@@ -1,6 +1,7 @@
 """Moments and quantiles of an equal mixture over draws, for one block of rows."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import TypeVar
 
@@ -30,7 +31,7 @@ def variance(family: Numeric) -> Tensor:
 
 def log_prob(family: Family, y: Tensor) -> Tensor:
     """The log density ``(N,)`` of whole rows, whose outputs share each draw."""
-    joint = family.log_prob(y).sum(2)
+    joint = family.row_log_prob(y)
     return joint.logsumexp(0) - math.log(len(joint))
 
 
@@ -38,10 +39,7 @@ def crps(family: Numeric, y: Tensor) -> Tensor:
     """``E|Y - y| - integral of F (1 - F)``: the first in closed form, the second on a grid."""
     distance = family.distance(y).mean(0)
     if isinstance(family, Counts):
-        low, high = quantile(family, 1e-7), quantile(family, 1 - 1e-7)
-        stride = ((high - low + 1) / 128).ceil()
-        start = low + (stride - 1) / 2
-        grid = ((start + k * stride, stride) for k in range(128))
+        grid = _count_grid(family)
     else:
         low, high = quantile(family, 0.25), quantile(family, 0.75)
         centre, half = (low + high) / 2, (high - low) / 2
@@ -51,6 +49,18 @@ def crps(family: Numeric, y: Tensor) -> Tensor:
         below = family.cdf(point).mean(0)
         distance = distance - weight * below * (1 - below)
     return distance
+
+
+def _count_grid(family: Counts) -> Iterator[tuple[Tensor, Tensor]]:
+    """Runs of counts, as (middle, length): single ones near the median, longer further out."""
+    median = quantile(family, 0.5)
+    above, below = quantile(family, 1 - 1e-7) - median + 1, median - quantile(family, 1e-7)
+    for start, sign, reach in ((median, 1, above), (median - 1, -1, below)):
+        edge = torch.zeros_like(median)
+        for k in range(1, 129):
+            following = ((reach + 1) ** (k / 128)).floor().maximum(edge + 1)
+            yield start + sign * ((edge + following - 1) / 2).floor(), following - edge
+            edge = following
 
 
 def quantile(family: Numeric, q: float) -> Tensor:
