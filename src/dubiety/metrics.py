@@ -50,13 +50,13 @@ def width(predictive: Predictive, level: float = 0.9) -> float:
 
 def accuracy(predictive: Predictive, y: Any) -> float:
     """The share of labels that are the most probable one."""
-    probs, labels = _choices(predictive, y)
+    probs, labels = choices(predictive, y)
     return _mean(probs.argmax(1) == labels)
 
 
 def brier_score(predictive: Predictive, y: Any) -> float:
     """The squared error of `probs`: summed over classes, or that of each Bernoulli label."""
-    probs, labels = _choices(predictive, y)
+    probs, labels = choices(predictive, y)
     errors = (probs - torch.nn.functional.one_hot(labels, probs.shape[1])).square()
     return _mean(errors[:, 1] if predictive.binary else errors.sum(1))
 
@@ -70,18 +70,23 @@ def calibration_error(predictive: Predictive, y: Any, bins: int = 15) -> float:
     """
     require_count("bins", bins)
     if predictive.is_classification:
-        probs, labels = _choices(predictive, y)
+        probs, labels = choices(predictive, y)
         confidence, guess = probs.max(1)
         place = (confidence * bins).long().clamp(max=bins - 1)
         gaps = place.bincount((guess == labels).double() - confidence)
         return float(gaps.abs().sum()) / len(labels)
+    levels = (torch.arange(bins).double() + 0.5) / bins
+    return _mean((shares_below(predictive, y, levels) - levels).abs())
+
+
+def shares_below(predictive: Predictive, y: Any, levels: Tensor) -> Tensor:
+    """For each of `levels`, the share of targets below that quantile."""
     # A count sits on a step of the distribution function, and is spread evenly along it.
     targets = _shaped(predictive, y)
     top = predictive.cdf(targets).double().flatten()
     bottom = predictive.cdf(targets.nextafter(targets - 1)).double().flatten()
-    levels = (torch.arange(bins).to(top) + 0.5) / bins
-    below = [((level - bottom) / (top - bottom + 1e-300)).clamp(0, 1).mean() for level in levels]
-    return _mean((torch.stack(below) - levels).abs())
+    below = [((q - bottom) / (top - bottom + 1e-300)).clamp(0, 1).mean() for q in levels.tolist()]
+    return torch.stack(below).to(levels)
 
 
 def scores(predictive: Predictive, y: Any, level: float = 0.9) -> dict[str, float]:
@@ -103,7 +108,7 @@ def _shaped(predictive: Predictive, y: Any) -> Tensor:
     return predictive.targets(y).reshape(predictive.shape)
 
 
-def _choices(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor]:
+def choices(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor]:
     """Probabilities ``(labels, classes)`` and the true classes."""
     probs = predictive.probs.double()
     if predictive.binary:

@@ -53,6 +53,7 @@ def test_regression_keeps_the_table_and_adds_error_bars(run, table, tmp_path):
         "upper",
         "epistemic_std",
         "aleatoric_std",
+        "unusual",
     ]
     assert (result["prediction"] - table["height"]).abs().mean() < 1
     assert 0.7 < table["height"].between(result["lower"], result["upper"]).mean() < 0.95
@@ -68,6 +69,7 @@ def test_classification(run, table, tmp_path):
         "p_oak",
         "entropy",
         "mutual_information",
+        "unusual",
     ]
     assert (result["prediction"] == table["kind"]).all()
 

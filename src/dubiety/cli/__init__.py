@@ -1,11 +1,13 @@
 """The `dubiety` command: its arguments. The work, and torch, are imported only when needed."""
 
 import sys
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from dubiety.cli.options import inference, labelling, reading, scripting, taking
 from dubiety.errors import DubietyError
 
 app = typer.Typer(
@@ -15,55 +17,135 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Table = Annotated[Path, typer.Argument(help="A CSV file with a header.", show_default=False)]
+Table = Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx or Parquet file.")]
+Model = Annotated[Path, typer.Argument(help="A file from `dubiety fit`.")]
+Subject = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="[MODEL] TABLE", help="A model and a table with targets, or a table and --target."
+    ),
+]
+Level = Annotated[float, typer.Option(help="The probability within the interval.")]
+Folds = Annotated[
+    int | None,
+    typer.Option(help="1 holds out a fifth once. By default 5, or 1 above 1,000 rows."),
+]
+Test = Annotated[Path | None, typer.Option(help="A second table to score on, in place of folds.")]
+Rows = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", help="A .csv, .tsv, .json or .parquet file to write."),
+]
+Page = Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")]
 
 
 @app.command()
-def demo() -> None:
-    """Fit and predict a table that scikit-learn bundles, and print held-out scores."""
+def demo(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The HTML report to write.")
+    ] = None,
+) -> None:
+    """Fit, predict and report on a table that scikit-learn bundles."""
     from dubiety.cli import demonstration
 
-    demonstration.run()
+    demonstration.run(output)
 
 
 @app.command()
+@taking(labelling, inference, reading, scripting)
 def fit(
     table: Table,
-    target: Annotated[str, typer.Option(help="The column to predict.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
-    ignore: Annotated[
-        list[str] | None, typer.Option(help="A column to leave out; repeatable.")
-    ] = None,
-    task: Annotated[str, typer.Option(help="auto, regression or classification.")] = "auto",
-    method: Annotated[str, typer.Option(help="An inference method's name.")] = "auto",
-    effort: Annotated[str, typer.Option(help="quick, default or thorough.")] = "default",
-    seed: Annotated[int, typer.Option(help="The same seed gives the same model.")] = 0,
+    **shared: Any,
 ) -> None:
     """Learn to predict one column of a table from the others."""
-    from dubiety.cli import commands
+    from dubiety.cli import learning
 
-    options = {"method": method, "effort": effort, "random_state": seed}
-    commands.fit(table, target, output, ignore or [], task, options)
+    learning.fit(table, output, shared)
 
 
 @app.command()
+@taking(reading, scripting)
 def predict(
-    model: Annotated[Path, typer.Argument(help="A file from `dubiety fit`.", show_default=False)],
+    model: Model,
     table: Table,
-    level: Annotated[float, typer.Option(help="The probability within the interval.")] = 0.9,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A CSV file; standard output by default.")
+    level: Level = 0.9,
+    above: Annotated[
+        list[float] | None,
+        typer.Option("--above", "--threshold", help="Add the probability of exceeding this."),
     ] = None,
+    below: Annotated[
+        list[float] | None, typer.Option(help="Add the probability of not exceeding this.")
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(help="Held-out rows with targets, on which to guarantee the level."),
+    ] = None,
+    output: Rows = None,
+    **shared: Any,
 ) -> None:
-    """Add predictions and their error bars to a table."""
-    from dubiety.cli import commands
+    """Add predictions and their error bars to a table, as CSV on standard output by default."""
+    from dubiety.cli import predicting
 
-    commands.predict(model, table, level, output)
+    wanted = predicting.Wanted(level, above or [], below or [])
+    predicting.predict(model, table, wanted, calibrate, output, shared)
+
+
+@app.command()
+@taking(labelling, inference, reading, scripting)
+def evaluate(
+    files: Subject, folds: Folds = None, test: Test = None, level: Level = 0.9, **shared: Any
+) -> None:
+    """Score predictions of rows that the model has not seen, beside simple baselines."""
+    from dubiety.cli import learning
+
+    learning.evaluate(files, folds, test, level, shared)
+
+
+@app.command()
+@taking(labelling, inference, reading, scripting)
+def report(
+    files: Subject,
+    output: Page = Path("report.html"),
+    folds: Folds = None,
+    test: Test = None,
+    level: Level = 0.9,
+    **shared: Any,
+) -> None:
+    """Write one HTML page that says whether to trust the model, and what it has learned."""
+    from dubiety.cli import learning
+
+    learning.report(files, output, folds, test, level, shared)
+
+
+@app.command()
+@taking(reading, scripting)
+def suggest(
+    model: Model,
+    table: Table,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many rows to choose.")] = 10,
+    goal: Annotated[str, typer.Option(help="learn, maximize or minimize.")] = "learn",
+    best: Annotated[
+        float | None, typer.Option(help="The value to beat; by default, the training rows' best.")
+    ] = None,
+    output: Rows = None,
+    **shared: Any,
+) -> None:
+    """Choose which of a table's unlabelled rows to measure next."""
+    from dubiety.cli import predicting
+
+    predicting.suggest(model, table, count, goal, best, output, shared)
 
 
 def main() -> None:
     try:
-        app()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(message)
+            app()
     except DubietyError as error:
-        print("dubiety:", " ".join(str(error).split()), file=sys.stderr)
+        _say(error)
         sys.exit(1)
+
+
+def _say(message: object) -> None:
+    line = "".join(letter if letter.isprintable() else " " for letter in str(message))
+    print("dubiety:", " ".join(line.split()), file=sys.stderr)

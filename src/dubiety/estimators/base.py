@@ -40,7 +40,7 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     Args:
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
-        hidden: The width of each hidden layer.
+        hidden: The width of each hidden layer, or ``"auto"`` for the class's `default_hidden`.
         effort: ``"quick"``, ``"default"`` or ``"thorough"``.
         random_state: The seed; `None` for a fresh one at each fit.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
@@ -53,6 +53,7 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     kinds: ClassVar[dict[str, type["BayesianEstimator"]]] = {}
     kind: ClassVar[str]
+    default_hidden: ClassVar[tuple[int, ...]] = (30, 30, 30)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -61,7 +62,7 @@ class BayesianEstimator(BaseEstimator, ABC):
     def __init__(
         self,
         method: str | Method = "auto",
-        hidden: int | Sequence[int] = (30, 30, 30),
+        hidden: str | int | Sequence[int] = "auto",
         effort: str = "default",
         random_state: Any = 0,
         *,
@@ -169,6 +170,8 @@ class BayesianEstimator(BaseEstimator, ABC):
         return self.fitted_
 
     def _hidden(self) -> list[int]:
+        if isinstance(self.hidden, str) and self.hidden == "auto":
+            return list(self.default_hidden)
         widths: Any = self.hidden if np.ndim(self.hidden) else [self.hidden]
         for width in widths:
             require_count("Each width in hidden", width)

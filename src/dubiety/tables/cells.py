@@ -55,6 +55,8 @@ def key(label: str) -> str:
     folded = label.casefold()
     if folded in BLANKS:
         return ""
+    if (whole := label.removesuffix(".0")).isdecimal():
+        return whole.lstrip("0") or "0"  # other programs turn 020 into 20 or 20.0
     return folded if len(label) > 2 or folded in TRUTHS else label
 
 

@@ -125,9 +125,9 @@ class Category:
 
     def read(self, column: pd.Series, spelling: Spelling) -> np.ndarray:
         """Each row's place among the levels; -1 for an unseen label."""
-        places = {_level_key(level): place for place, level in enumerate(self.levels)}
+        places = {cells.key(level): place for place, level in enumerate(self.levels)}
         codes, texts = spelling.distinct(column, cells.BLANKS)
-        return np.array([places.get(_level_key(text), -1) for text in texts])[codes]
+        return np.array([places.get(cells.key(text), -1) for text in texts])[codes]
 
     def encode(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Fill `out`, and return which rows hold something that the fit never saw."""
@@ -158,7 +158,7 @@ def learn(name: str, column: pd.Series, spelling: Spelling) -> Number | Category
     if (values == values[0]).all():
         return "it is constant"
     if kind == "number" and kinds.is_numbered_id(name, values):
-        return "it is an id, by its name and its distinct whole numbers"
+        return "it is an id, by its name and its many whole numbers"
     return Number.of(name, kind, values, unit)
 
 
@@ -202,14 +202,8 @@ def _category(name: str, column: pd.Series, spelling: Spelling) -> Category | st
             f"Column {name!r} has {len(counts):,} categories; the limit is {MAX_LEVELS:,}. Merge "
             "the rare ones, or leave the column out (--ignore)."
         )
-    levels = {_level_key(label): label for label in [*counts, *[""] * bool(gaps)]}
+    levels = {cells.key(label): label for label in [*counts, *[""] * bool(gaps)]}
     return Category(name, [levels[key] for key in sorted(levels)])
-
-
-def _level_key(label: str) -> str:
-    """As `cells.key`, and the same for 020, 20 and 20.0, since other readers drop the zeros."""
-    whole = label.removesuffix(".0")
-    return (whole.lstrip("0") or "0") if whole.isdecimal() else cells.key(label)
 
 
 def _bend(known: np.ndarray) -> list[float]:

@@ -45,7 +45,7 @@ def is_numbered_id(name: str, values: np.ndarray) -> bool:
     """Whether numbers only name their rows. The numbers alone cannot tell an id from a year."""
     if not _ID_NAME.search(name) or (values != values.round()).any():
         return False
-    return len(np.unique(values)) > max(5, 0.9 * len(values))
+    return len(np.unique(values)) > max(5, len(values) / 3)
 
 
 def is_id_or_prose(counts: Counter[str]) -> bool:

@@ -88,8 +88,8 @@ class Reader:
     def batches(self, path: Path) -> Iterator[pd.DataFrame]:
         """Consecutive rows, indexed by their place in the table. There is at least one batch."""
         self.notes = []
-        hints = {"missing": [str(code) for code in self.missing], "usual": {"decimal": "."}}
-        hints |= {"decimal": self.decimal, "dates": self.dates}  # type: ignore[dict-item]
+        missing = [str(code) for code in self.missing]
+        hints: dict[str, Any] = {"missing": missing, "decimal": self.decimal, "dates": self.dates}
         rows = 0
         with refusing("read", path):
             path.open("rb").close()
@@ -116,8 +116,9 @@ class Reader:
                 self.notes.append(f"Read the text as {encoding}; --encoding overrides that.")
             with path.open(encoding="utf-8-sig" if codec == "utf-8" else codec, newline="") as file:
                 separator = self.separator or _separator(path, file.read(_DIALECT_CHARACTERS))
-                if separator == ";":  # the mark of a locale in which 1.234 may be a thousand
-                    hints["usual"] = {}
+                # Where decimals have commas, spreadsheets part columns with semicolons.
+                hints["points_may_group"] = separator == ";"
+                hints["usual"] = {"decimal": "."} if separator == "," else {}
                 file.seek(0)
                 text = (line.expandtabs(1).strip() for line in file) if separator == " " else file
                 reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)

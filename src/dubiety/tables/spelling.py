@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,8 @@ class Spelling:
     """How one table writes its values.
 
     `decimal` and `dates` are options, and bind. Without them a column's own cells decide, then
-    the table's other columns, then `usual`. `seen` records what decided, by option name.
+    the table's other columns, then `usual`. `seen` records the outcome for each option, and
+    `chosen` for each column, whose later batches of rows are held to it.
     """
 
     missing: list[str] = field(default_factory=list)
@@ -32,6 +35,8 @@ class Spelling:
     dates: str | None = None
     usual: dict[str, str] = field(default_factory=dict)
     seen: dict[str, str] = field(default_factory=dict)
+    chosen: dict[Any, str] = field(default_factory=dict)
+    points_may_group: bool = False  # whether 1.234 could be over a thousand
     frame: pd.DataFrame | None = None
 
     @classmethod
@@ -73,8 +78,11 @@ class Spelling:
             _refuse(column, np.isinf(values), "finite numbers")
         elif (plain := self._plain(column)) is not None:
             values = plain
-        else:
-            values, unit = self._written(column, unit)
+        else:  # a true number among text is not subject to spelling
+            true = np.array([isinstance(cell, Real | Decimal) for cell in column.to_numpy(object)])
+            values, unit = self._written(column.mask(true), unit)
+            values[true] = column[true].astype(float)
+            _refuse(column, np.isinf(values), "finite numbers")
         for code in self.missing:
             if readings := cells.number(cells.text(code))[0]:
                 values[values == next(iter(readings.values()))] = np.nan
@@ -106,15 +114,16 @@ class Spelling:
 
     def _plain(self, column: pd.Series) -> np.ndarray | None:
         """The values of a column like 12.5, without a step in Python for each cell."""
-        if self.decimal == "," or not isinstance(column.dtype, pd.StringDtype):
+        mark = self.decimal or self.chosen.get(column.name)
+        if mark == "," or not isinstance(column.dtype, pd.StringDtype):
             return None
         column = column.astype("string[pyarrow]").fillna("")
         if not column.str.fullmatch(_PLAIN).all():
             return None
-        if self.decimal is None and column.str.contains(".", regex=False).any():
+        if mark is None and column.str.contains(".", regex=False).any():
             if column.str.fullmatch(r"(-?[0-9]+|-?[1-9][0-9]{0,2}\.[0-9]{3})?").all():
                 return None
-            self.seen.setdefault("decimal", ".")
+            self.seen.setdefault("decimal", self.chosen.setdefault(column.name, "."))
         values = column.mask(column == "").astype("float64[pyarrow]")
         return np.array(values.to_numpy(float, na_value=np.nan))
 
@@ -139,7 +148,7 @@ class Spelling:
     ) -> np.ndarray:
         """The values under the one convention that fits every cell."""
         ways, _, what = _CONVENTIONS[option]
-        given = getattr(self, option)
+        given = getattr(self, option) or self.chosen.get(column.name)
         table = {
             way: np.array(
                 [r.get(way, np.inf) if t else np.nan for t, r in zip(texts, readings, strict=True)]
@@ -147,7 +156,11 @@ class Spelling:
             for way in ([given] if given else ways)
         }
         likeliest = min(table.values(), key=lambda values: np.isinf(values).sum())
-        _refuse(column, np.isinf(likeliest)[codes], what + f" (--{option} {given})" * bool(given))
+        _refuse(
+            column,
+            np.isinf(likeliest)[codes],
+            what + f" (as with --{option} {given})" * bool(given),
+        )
         table = {way: values for way, values in table.items() if not np.isinf(values).any()}
         if "ymd" in table and len(table) > 1 and self.usual.get(option) != "ymd":
             del table["ymd"]  # 04/03/10 has its year last unless the table shows otherwise
@@ -156,7 +169,7 @@ class Spelling:
         if differs.any():
             way = self._settle(option, list(table), column, differs[codes])
         if differs.any() or len(table) == 1:
-            self.seen.setdefault(option, way)
+            self.seen.setdefault(option, self.chosen.setdefault(column.name, way))
         return np.asarray(table[way][codes])
 
     def _settle(self, option: str, ways: list[str], column: pd.Series, open_: np.ndarray) -> str:
@@ -176,14 +189,17 @@ class Spelling:
         if self.usual.get(option) in ways:
             return self.usual[option]
         row = int(open_.argmax())
-        hinted = self.frame is not None and HINTS in self.frame.attrs
-        if option == "decimal" and not hinted and "," not in str(column.iloc[row]):
-            return "."  # as Python writes numbers
+        if option == "decimal" and not self.points_may_group and "," not in str(column.iloc[row]):
+            return "."
         choices = " or ".join(f"--{option} {way}" for way in ways)
         raise InputError(
             f"Column {column.name!r} can be read in two ways: nothing in the table says what "
             f"'{column.iloc[row]}' in row {_row(column, row)} means. "
-            + (f"Settle it with {choices}." if hinted else f"Convert it first, or pass {choices}.")
+            + (
+                f"Settle it with {choices}."
+                if HINTS in column.attrs
+                else "Convert it to numbers or dates first."
+            )
         )
 
 

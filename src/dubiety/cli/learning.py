@@ -1,0 +1,137 @@
+"""The commands that take a table with targets: `fit`, `evaluate`, `report` and `compare`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from dubiety.cli import output, sources
+from dubiety.cli.sources import Labelled
+from dubiety.errors import InputError
+from dubiety.estimators import BayesianEstimator
+from dubiety.estimators.evaluation import Evaluation, cross_validate, score_on
+from dubiety.files import replacing
+from dubiety.report.verdict import Verdict
+
+_DEFAULTS = {
+    "task": "auto",
+    "method": "auto",
+    "effort": "default",
+    "ignore": None,
+    "category": None,
+}
+
+
+def fit(table: Path, path: Path, shared: dict[str, Any]) -> None:
+    output.check(path, table)
+    data = sources.for_fitting(table, shared)
+    model = sources.new_model(data, shared).fit(data.X, data.y)
+    model.save(path)
+    if shared.get("json"):
+        described = {"columns": model.encoder_.describe(), "fit": model.posterior_.notes}
+        output.show_json(_facts(data) | {"model": str(path)} | described)
+        return
+    done = f"Fitted a {data.task} of {data.target!r} to {len(data.y):,} rows, and wrote {path}."
+    output.remark(model.summary(), "", *data.notes, done)
+
+
+def evaluate(
+    files: list[Path], folds: int | None, test: Path | None, level: float, shared: dict[str, Any]
+) -> None:
+    output.check_level(level)
+    study = _Study.of(files, folds, test, shared)
+    scores = study.evaluation.scores(level)
+    verdict = Verdict.of(study.evaluation, study.model, scores, level)
+    if shared.get("json"):
+        scored = {"scored_on": study.evaluation.how, "level": level, "scores": scores}
+        output.show_json(_facts(study.data) | scored | {"verdict": asdict(verdict)})
+        return
+    output.remark(*study.data.notes)
+    output.show(
+        f"Scores for {study.data.target!r} on {study.evaluation.how}\n",
+        output.grid(scores),
+        f"\n{verdict.headline}",
+        *(f"- {finding.text}" for finding in verdict.findings),
+    )
+
+
+def report(
+    files: list[Path],
+    path: Path,
+    folds: int | None,
+    test: Path | None,
+    level: float,
+    shared: dict[str, Any],
+) -> None:
+    from dubiety.report.page import Report  # Matplotlib is slow to import
+
+    output.check(path, *files, test)
+    output.check_level(level)
+    study = _Study.of(files, folds, test, shared)
+    data = study.data
+    made = Report(
+        study.evaluation, study.model, data.X, data.target, files[-1].name, data.notes, level
+    )
+    page = made.html()
+    with replacing(path) as draft:
+        draft.write_text(page, "utf-8")
+    if shared.get("json"):
+        results = {"report": str(path), "scores": made.scores, "verdict": asdict(made.verdict)}
+        output.show_json(_facts(data) | results)
+    else:
+        output.remark(*data.notes, made.verdict.headline, f"Wrote {path}.")
+
+
+@dataclass(frozen=True)
+class _Study:
+    """A model, and an honest evaluation of it."""
+
+    data: Labelled
+    model: BayesianEstimator
+    evaluation: Evaluation
+
+    @classmethod
+    def of(
+        cls, files: list[Path], folds: int | None, test: Path | None, shared: dict[str, Any]
+    ) -> "_Study":
+        if len(files) > 2 or (test and (len(files) == 2 or folds is not None)):
+            raise InputError("Give MODEL TABLE, or TABLE --target COLUMN with --folds or --test.")
+        if len(files) == 2:
+            return cls._of_model(sources.load_model(files[0]), files[1], folds, shared)
+        data = sources.for_fitting(files[0], shared)
+        model = sources.new_model(data, shared)
+        if test is None:
+            evaluation = cross_validate(model, data.X, data.y, folds, shared.get("seed", 0))
+            return cls(data, evaluation.model, evaluation)
+        new = sources.for_model(test, model.fit(data.X, data.y), shared)
+        if sources.seen_share(model, new.X) > sources.SEEN:
+            raise InputError(f"{test} repeats rows of {files[0]}. Leave out --test to use folds.")
+        data.notes.extend(f"{test.name}: {note}" for note in new.notes)
+        return cls(data, model, score_on(model, new.X, new.y, (data.X, data.y)))
+
+    @classmethod
+    def _of_model(
+        cls, model: BayesianEstimator, table: Path, folds: int | None, shared: dict[str, Any]
+    ) -> "_Study":
+        if changed := [
+            name for name, usual in _DEFAULTS.items() if (shared.get(name) or usual) != usual
+        ]:
+            raise InputError(
+                f"--{changed[0]} is fixed by the model. To change it, give only a table."
+            )
+        data = sources.for_model(table, model, shared)
+        seen = sources.seen_share(model, data.X)
+        if seen <= sources.SEEN and folds is None:
+            if seen > 0.02:
+                data.notes.append(f"About {seen:.0%} of the rows match ones that were fitted.")
+            return cls(data, model, score_on(model, data.X, data.y))
+        data.notes.append(
+            "The model was fitted to these rows, so " * (seen > sources.SEEN)
+            + ("the" if seen > sources.SEEN else "The")
+            + " scores come from fitting it again without some of them."
+        )
+        return cls(data, model, cross_validate(model, data.X, data.y, folds, shared.get("seed", 0)))
+
+
+def _facts(data: Labelled) -> dict[str, Any]:
+    counts = {"rows": len(data.y), "skipped": data.skipped}
+    return {"target": data.target, "task": data.task} | counts | {"notes": data.notes}

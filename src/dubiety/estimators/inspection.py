@@ -1,0 +1,84 @@
+"""What a fitted estimator has learned: which columns matter, and how."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from dubiety.errors import InputError
+from dubiety.estimators.base import BayesianEstimator
+from dubiety.tables import cells
+from dubiety.tables.columns import Category, Number
+
+_ROWS, _BACKGROUND, _POINTS, _LEVELS, _DRAWS = 256, 40, 32, 10, 64
+
+
+def relevance(model: BayesianEstimator, X: Any) -> dict[str, float]:
+    """How far predictions move when a column is shuffled among the rows; the largest first.
+
+    It is the mean absolute change, in the target's units or in probability. Columns that say the
+    same thing share their relevance.
+    """
+    inputs = _some(model.encode(X), _ROWS)
+    plain = model.sample_encoded(inputs, _DRAWS).mean(0)
+    order, found = np.random.default_rng(1).permutation(len(inputs)), {}
+    for name, span in model.encoder_.spans.items():
+        shuffled = inputs.copy()
+        shuffled[:, span] = inputs[order, span]
+        change = (model.sample_encoded(shuffled, _DRAWS).mean(0) - plain).abs()
+        found[name] = float(change.amax(1).mean())
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The average prediction ``(points, K)`` as one column is set to each of `points`."""
+
+    column: Number | Category
+    points: np.ndarray  # numbers, days since 1970, shares of a day, or labels
+    mean: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+def effect(model: BayesianEstimator, X: Any, column: str, level: float = 0.9) -> Effect:
+    """The partial dependence on `column` (Friedman 2001), with the posterior's doubt about it."""
+    frame, encoder = model.frame(X), model.encoder_
+    if not 0 < level < 1:
+        raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")
+    if (name := cells.find(column, encoder.spans)) is None:
+        raise InputError(f"The model does not use a column {column!r}.")
+    reading, read = next(c for c in encoder.columns if c.name == name), encoder.values(frame)
+    values = read[name]
+    if isinstance(reading, Category):
+        counts = np.bincount(values[values >= 0], minlength=reading.width)
+        grid = np.sort(np.argsort(-counts, kind="stable")[:_LEVELS])
+        points = np.array(reading.levels)[grid]
+    else:
+        points = grid = _grid(reading, values[~np.isnan(values)])
+    background = _some(encoder.encode(frame, read), _BACKGROUND)
+    inputs, span = np.tile(background, (len(grid), 1)), encoder.spans[name]
+    inputs[:, span] = 0
+    reading.encode(grid.repeat(len(background)), inputs[:, span])
+    curves = model.sample_encoded(inputs, 3 * _DRAWS).unflatten(1, (len(grid), -1)).mean(2)
+    lower, upper = curves.quantile(torch.tensor([1 - level, 1 + level]).to(curves) / 2, 0)
+    return Effect(reading, points, curves.mean(0).numpy(), lower.numpy(), upper.numpy())
+
+
+def _grid(reading: Number, known: np.ndarray) -> np.ndarray:
+    distinct = np.unique(known)
+    if 1 < len(distinct) <= _POINTS:
+        return distinct
+    ends = np.quantile(known, [0.01, 0.99]) if len(distinct) else np.zeros(2)
+    low, high = ends if ends[0] < ends[1] else (reading.low, reading.high)
+    if reading.kind == "yes or no":
+        return np.arange(2.0)
+    # Whole weeks apart, so that a long curve shows the trend and not a beat of the weekly cycle.
+    if reading.kind == "date" and high - low > 7 * _POINTS / 2:
+        return np.arange(low, high, 7 * np.ceil((high - low) / _POINTS / 7))
+    return np.linspace(low, high, _POINTS)
+
+
+def _some(inputs: np.ndarray, count: int) -> np.ndarray:
+    return inputs[np.random.default_rng(0).permutation(len(inputs))[:count]]

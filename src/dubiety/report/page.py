@@ -1,0 +1,162 @@
+"""The report's figures and tables, poured into `page.html`."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib import resources
+from typing import Any
+
+import jinja2
+import matplotlib.style
+import pandas as pd
+from matplotlib.figure import Figure
+
+from dubiety import __version__, plots
+from dubiety.estimators import BayesianEstimator, inspection
+from dubiety.estimators.evaluation import BLIND, MODEL, Evaluation
+from dubiety.report.verdict import Scores, Verdict, diagnostics_of, figure
+
+_EFFECTS = 7
+_LARGE, _LOW, _SMALL = (4.6, 3.6), (4.6, 2.4), (3.4, 2.7)  # inches
+# Text stays text in the SVG, so that the browser finds a font for any script.
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "dubiety",
+    "font.sans-serif": ["Segoe UI", "Helvetica Neue", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "font.size": 10.5,
+    "axes.labelcolor": "#465061",
+    "xtick.color": "#465061",
+    "ytick.color": "#465061",
+}
+_SCORES = {
+    "rmse": ("Typical error (RMSE)", "lower is better"),
+    "accuracy": ("Right class", "higher is better"),
+    "log_likelihood": ("Log-likelihood", "higher is better"),
+    "crps": ("Error with its spread (CRPS)", "lower is better"),
+    "brier_score": ("Brier score", "lower is better"),
+    "coverage": ("Inside the interval", "should match its level"),
+    "width": ("Width of the interval", "lower is better, if it holds"),
+    "calibration_error": ("Calibration error", "lower is better"),
+}
+_SHARES = ("accuracy", "coverage", "calibration_error")
+
+
+@dataclass(frozen=True)
+class Report:
+    """The `evaluation` of `model`, and what the model makes of the rows `X` from `source`."""
+
+    evaluation: Evaluation
+    model: BayesianEstimator
+    X: pd.DataFrame
+    target: str
+    source: str
+    notes: list[str]
+    level: float = 0.9
+
+    @cached_property
+    def scores(self) -> Scores:
+        return self.evaluation.scores(self.level)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return Verdict.of(self.evaluation, self.model, self.scores, self.level)
+
+    def html(self) -> str:
+        predictive, y = self.evaluation.predictions[MODEL], self.evaluation.y
+        relevance = inspection.relevance(self.model, self.X)
+        drawings: dict[str, Callable[..., Any]] = {
+            "calibration": partial(plots.calibration, predictive, y),
+            "actual": partial(plots.predicted_against_actual, predictive, y, level=self.level),
+            "split": partial(plots.uncertainty_split, predictive),
+            "relevance": partial(plots.relevance, relevance),
+        }
+        effects = {
+            name: _picture(
+                partial(plots.effect, self.model, self.X, name, level=self.level),
+                _SMALL if i else _LARGE,
+            )
+            for i, name in enumerate(list(relevance)[:_EFFECTS])
+        }
+        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+        template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+        return environment.from_string(template).render(
+            report=self,
+            classes=predictive.is_classification,
+            level=f"{100 * self.level:g}%",
+            tiles=self._tiles(),
+            doubt=self._doubt(),
+            pictures={name: _picture(draw, _LARGE) for name, draw in drawings.items()},
+            effects=effects,
+            scores=self._table(),
+            health=self._health(),
+            remarks=self.model.fitted_.target.get("remarks", []),
+            version=__version__,
+        )
+
+    def _tiles(self) -> list[tuple[str, str, str]]:
+        ours, blind = self.scores[MODEL], self.scores[BLIND]
+        checked = ("Rows checked", f"{len(self.evaluation.y):,}", "each unseen when predicted")
+        if "accuracy" in ours:
+            sure = float(self.evaluation.predictions[MODEL].probs.amax(1).mean())
+            return [
+                ("Right class", f"{ours['accuracy']:.0%}", f"{blind['accuracy']:.0%} by guessing"),
+                ("Average confidence", f"{sure:.0%}", "should match how often it is right"),
+                ("Calibration error", f"{ours['calibration_error']:.1%}", "0% is perfect"),
+                checked,
+            ]
+        level = f"{100 * self.level:g}%"
+        return [
+            ("Typical error", figure(ours["rmse"]), f"{figure(blind['rmse'])} by guessing"),
+            ("Intervals that held", f"{ours['coverage']:.0%}", f"they claim {level}"),
+            ("Interval width", figure(ours["width"]), f"{figure(blind['width'])} by guessing"),
+            checked,
+        ]
+
+    def _doubt(self) -> str:
+        """The share of the uncertainty that more rows could remove."""
+        p = self.evaluation.predictions[MODEL]
+        if p.is_classification:
+            return f"{float(p.mutual_information.sum() / p.entropy.sum().clamp(min=1e-300)):.0%}"
+        return f"{float((p.epistemic_std / p.std).square().mean()):.0%}"
+
+    def _table(self) -> list[tuple[str, str, list[str]]]:
+        return [
+            (
+                *labels,
+                [
+                    f"{s[name]:.1%}" if name in _SHARES else figure(s[name])
+                    for s in self.scores.values()
+                ],
+            )
+            for name, labels in _SCORES.items()
+            if name in self.scores[MODEL]
+        ]
+
+    def _health(self) -> dict[str, Any] | None:
+        if (found := diagnostics_of(self.model)) is None:
+            return None
+        figures = {"Chains": f"{len(found.divergent)}"}
+        if found.local:
+            figures["Change with another seed"] = f"{found.instability:.2f} of an error bar"
+        else:
+            figures["Largest R-hat"] = f"{max(found.rhat.values()):.3f}"
+            figures["Fewest effective draws"] = f"{min(found.ess.values()):,.0f}"
+        figures["Moves that diverged"] = f"{float(found.divergent.mean()):.1%}"
+        if found.acceptance is not None:
+            figures["Moves accepted"] = f"{float(found.acceptance.mean()):.0%}"
+        picture = _picture(partial(plots.traces, found), _LOW)
+        return {"problems": found.problems, "figures": figures, "picture": picture}
+
+
+def _picture(draw: Callable[..., Any], size: tuple[float, float]) -> str:
+    """A drawing, as the address of an image. An SVG shown as an image can run no script."""
+    buffer = io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has its own fonts
+        canvas = Figure(figsize=size, layout="constrained")
+        draw(ax=canvas.subplots())
+        canvas.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
