@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from dubiety.errors import DubietyError
 
 if TYPE_CHECKING:
-    from dubiety import likelihoods, methods, metrics, priors
+    from dubiety import likelihoods, methods, metrics, plots, priors
+    from dubiety.conformal import calibrate
+    from dubiety.decisions import suggest
     from dubiety.estimators import BayesianClassifier, BayesianRegressor
     from dubiety.fitting import fit
     from dubiety.loading import load
@@ -20,12 +22,15 @@ __all__ = [
     "DubietyError",
     "Posterior",
     "Predictive",
+    "calibrate",
     "fit",
     "likelihoods",
     "load",
     "methods",
     "metrics",
+    "plots",
     "priors",
+    "suggest",
 ]
 
 # Names are imported on first use, so that the command can print its help without torch.
@@ -34,8 +39,10 @@ _HOMES = {
     "BayesianRegressor": "estimators",
     "Posterior": "posteriors",
     "Predictive": "predictive",
+    "calibrate": "conformal",
     "fit": "fitting",
     "load": "loading",
+    "suggest": "decisions",
 }
 
 
