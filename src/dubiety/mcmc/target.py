@@ -24,3 +24,5 @@ class Chains:
     log_density: Tensor  # (draws, C)
     step_size: Tensor  # (C,)
     divergent: Tensor  # (C,): the share of trajectories that were abandoned
+    acceptance: Tensor | None = None  # (C,), for a sampler with an accept step
+    steps: float | None = None  # gradients that a chain took for each draw

@@ -1,0 +1,116 @@
+"""Running a Hamiltonian kernel: tune the step size and the metric, freeze them, and draw."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dubiety import randomness
+from dubiety.errors import NumericalError
+from dubiety.mcmc import metric as metrics
+from dubiety.mcmc.hamiltonian import Kernel, Point, energy, leapfrog
+from dubiety.mcmc.metric import Metric, Spread
+from dubiety.mcmc.target import Chains, Target
+from dubiety.progress import Advance
+
+_SHORTEST_WINDOW = 8
+_MOST_OBSERVED = 500  # states of a window that go into its metric
+
+
+def windows(warmup: int) -> list[int]:
+    """Lengths of the stretches of a warm-up: they double, and a last quarter follows."""
+    lengths, left = [warmup // 4], warmup - warmup // 4
+    while left >= 2 * _SHORTEST_WINDOW and len(lengths) < 7:
+        lengths.append(left - left // 2)
+        left //= 2
+    return [length for length in (left, *lengths[::-1]) if length]
+
+
+def first_step_size(
+    target: Target, point: Point, metric: Metric, guess: Tensor, generator: torch.Generator
+) -> Tensor:
+    """A step size ``(C,)`` near where one leapfrog step's error in energy reaches a half."""
+    momentum = randomness.normal(point.position, generator)
+    before = energy(point, momentum)
+
+    def too_long(size: Tensor) -> Tensor:
+        after = energy(*leapfrog(target, point, momentum, metric.scaled(size), 1))
+        return (after - before).abs() > 0.5
+
+    size, shrinking = guess, too_long(guess)
+    searching = torch.ones_like(shrinking)
+    for _ in range(30):
+        trial = (size / 3).where(shrinking, size * 3)
+        failed = too_long(trial)
+        size = trial.where(searching & (shrinking | ~failed), size)
+        searching &= failed == shrinking
+        if not searching.any():
+            break
+    return size
+
+
+def warm_up(
+    kernel: Kernel,
+    target: Target,
+    point: Point,
+    warmup: int,
+    generator: torch.Generator,
+    advance: Advance,
+) -> tuple[Point, Metric, Tensor]:
+    """The last point, the metric and the step sizes.
+
+    Each window but the last ends with a new metric. Within one, the log step size seeks the
+    kernel's acceptance by stochastic approximation, and its second half is averaged.
+    """
+    metric, size = Metric(torch.ones_like(point.position)), torch.ones_like(point.position[:, 0])
+    lengths = windows(warmup)
+    for window, length in enumerate(lengths):
+        log_size = first_step_size(target, point, metric, size, generator).log()
+        mean, every = log_size.clone(), math.ceil(length / _MOST_OBSERVED)
+        positions, gradients = Spread(point.position), Spread(point.gradient)
+        for t in range(length):
+            point, record = kernel(target, point, metric.scaled(log_size.exp()), generator, True)
+            log_size.add_(record.acceptance - kernel.acceptance, alpha=2.5 / (t + 2) ** 0.6)
+            mean.lerp_(log_size, 1 / max(1, t + 1 - length // 2))
+            if t % every == 0:
+                positions.add(point.position)
+                gradients.add(point.gradient)
+            advance(1)
+        size = mean.exp()
+        if window < len(lengths) - 1 and length >= _SHORTEST_WINDOW:
+            metric = metrics.matched(positions, gradients, metric)
+    return point, metric, size
+
+
+def sample(
+    kernel: Kernel,
+    target: Target,
+    start: Tensor,
+    *,
+    warmup: int,
+    draws: int,
+    thinning: int,
+    generator: torch.Generator,
+    advance: Advance,
+) -> Chains:
+    """Tune for `warmup` transitions, then keep a draw every `thinning`."""
+    point = Point(start, *target.log_joint(start))
+    if not (point.log_density.isfinite().all() and point.gradient.isfinite().all()):
+        raise NumericalError(
+            "The log joint or its gradient is not finite where the chains start. Check that X "
+            "and y are not huge for the network's precision, and that the priors allow the data."
+        )
+    point, metric, size = warm_up(kernel, target, point, warmup, generator, advance)
+    step, kept = metric.scaled(size), start.new_empty(draws, *start.shape)
+    log_density = point.log_density.new_empty(draws, len(start))
+    accepted, diverged, steps = *log_density.new_zeros(2, len(start)), 0
+    for draw in range(draws):
+        for _ in range(thinning):
+            point, record = kernel(target, point, step, generator, False)
+            accepted += record.acceptance
+            diverged += record.divergent
+            steps += record.steps
+        kept[draw], log_density[draw] = point.position, point.log_density
+        advance(thinning)
+    count = draws * thinning
+    return Chains(kept, log_density, size, diverged / count, accepted / count, steps / draws)

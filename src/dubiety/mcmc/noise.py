@@ -1,0 +1,59 @@
+"""Standard normal noise in bulk. torch's own costs half a network's gradient on the CPU."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubiety import randomness, vectormath
+from dubiety.vectormath import f32, log
+
+# Below this many numbers the call's overhead is all that counts.
+_BULK = 4096
+_SINE = tuple(f32((-1) ** k / math.factorial(2 * k + 1)) for k in range(5, -1, -1))
+_COSINE = tuple(f32((-1) ** k / math.factorial(2 * k)) for k in range(6, -1, -1))
+
+
+def normals(like: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+    """Endless independent draws shaped as `like`, which the caller may overwrite."""
+    if not (like.is_cpu and like.dtype == torch.float32 and like.numel() >= _BULK):
+        while True:
+            yield randomness.normal(like, generator)
+    source, size = np.random.SFC64(int(torch.randint(2**62, (), generator=generator))), like.numel()
+    while True:
+        bits = source.random_raw(-(-size // 2))
+        _box_muller(bits.view(np.int32))
+        yield torch.from_numpy(bits.view(f32)[:size]).view(like.shape)
+
+
+def _cached_entry() -> Any:
+    edition = vectormath.edition()
+
+    @numba.njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+    def box_muller(bits):  # type: ignore[no-untyped-def]
+        """Turn random 32-bit integers into normal numbers, in place."""
+        half = len(bits) // 2
+        first, second = bits[:half].view(f32), bits[half:].view(f32)
+        for i in range(half):
+            uniform = (abs(f32(f32(first[i]).view(np.int32))) + f32(0.5)) * f32(2.0**-31)
+            radius = np.sqrt(abs(f32(2) * log(uniform)))
+            # Half the angle, which keeps the two series short.
+            angle = f32(f32(second[i]).view(np.int32)) * f32(math.pi / 2**32)
+            sine, cosine = f32(0), f32(0)
+            for coefficient in _SINE:
+                sine = sine * angle * angle + coefficient
+            for coefficient in _COSINE:
+                cosine = cosine * angle * angle + coefficient
+            sine *= angle
+            first[i] = radius * (cosine * cosine - sine * sine)
+            second[i] = radius * f32(2) * sine * cosine
+        return edition
+
+    return box_muller
+
+
+_box_muller = _cached_entry()

@@ -1,0 +1,1 @@
+"""What samplers and ensembles share above the model: starts, run lengths and diagnostics."""

@@ -1,0 +1,48 @@
+"""Where chains and members begin."""
+
+import torch
+from torch import Tensor
+
+from dubiety import optimize, randomness
+from dubiety.model import Model
+from dubiety.progress import Advance
+
+# A tensor with fewer entries says too little about the spread that its author intended.
+_FEW = 8
+
+
+def dispersed(model: Model, stack: int, generator: torch.Generator) -> Tensor:
+    """States ``(stack, D + H)`` that differ in every random tensor, unless it is pretrained.
+
+    A tensor that starts constant, such as a zero bias, is jittered. A tiny one is drawn about
+    zero, in mirrored pairs, since its sign may decide the mode; a state that this takes outside
+    the network's domain stays as it was.
+    """
+    states, network = model.start(stack, generator), model.network
+    if model.pretrained:
+        return states
+    moved = states.clone()
+    for slot in network.layout:
+        values, usual = moved[:, slot.span], slot.fan_in**-0.5
+        if slot.size < _FEW:
+            noise = randomness.normal(values[::2], generator)
+            scale = max(usual, float(values.square().mean().sqrt()))
+            values.copy_(scale * torch.stack([noise, -noise], 1).flatten(0, 1)[:stack])
+        elif values.amin() == values.amax():
+            values += 0.1 * usual * randomness.normal(values, generator)
+    sample = model.data.spread(1024)
+    f = network.forward_all(moved, sample.x)
+    moved[:, network.size :] = model.likelihood.start(f, sample.y)
+    return moved.where(f.isfinite().all((1, 2))[:, None], states)
+
+
+def trained(
+    model: Model, stack: int, plan: optimize.Plan, generator: torch.Generator, advance: Advance
+) -> Tensor:
+    """States near modes, from dispersed starts. Pretrained weights are one already."""
+    states, steady = dispersed(model, stack, generator), model.steady()
+    if model.pretrained:
+        advance(plan.steps)
+        return states
+    rates = optimize.rates_for(model, states)
+    return optimize.ascend(steady, steady.gradient, states, rates, plan, generator, advance)
