@@ -1,0 +1,62 @@
+"""Deep ensembles, anchored so that members need not agree where there are no data."""
+
+from dataclasses import dataclass
+
+from dubiety import budget, optimize, randomness
+from dubiety.methods.base import Method, Run
+from dubiety.model import Model
+from dubiety.posteriors import Samples
+from dubiety.priors.base import NormalDensity
+from dubiety.sampling import members, starts
+from dubiety.storage import storable
+
+
+@storable
+@dataclass(frozen=True, kw_only=True)
+class Ensemble(Method):
+    """Several networks, trained together from independent starts (Lakshminarayanan et al. 2017).
+
+    If `anchored`, each maximises ``log p(y | w, X) + log p(w - a)`` for its own draw ``a`` from
+    the prior (Pearce et al. 2020), so weights that the data leave free keep the prior's spread.
+    Otherwise ``a`` is zero: the plain ensemble. Each member leaves out a tenth of the rows, which
+    set the noise level and pick the best moment of the `epochs`.
+
+    >>> net = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1))
+    >>> x = torch.linspace(-2, 2, 100)[:, None]
+    >>> data = (x, x.sin() + (90 * x).sin() / 10)
+    >>> posterior = dubiety.fit(net, data, "gaussian", method=Ensemble(members=6))
+    >>> near, far = posterior.predict([[0.0], [9.0]]).epistemic_std
+    >>> bool(far > 5 * near)
+    True
+    """
+
+    name = "ensemble"
+    table_noise = "robust"
+    members: int = 10
+    anchored: bool = True
+    epochs: int | None = None
+    batch_size: int | None = None
+
+    def fit(self, model: Model, run: Run) -> Samples:
+        size, prior = model.network.size, model.prior.steady()
+        budget.require(
+            8 * self.members * size * model.network.dtype.itemsize,
+            f"Training {self.members} members of {size:,} weights",
+            "Use fewer members, or parameters='last_layer'.",
+        )
+        plan = optimize.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least=2000)
+        start = starts.dispersed(model, self.members, run.generator)
+        rates = optimize.rates_for(model, start)
+        if model.pretrained:  # a nudge sets the members apart, and short steps keep what is known
+            rates /= 5
+            start += rates * randomness.normal(start, run.generator)
+        if self.anchored and isinstance(prior, NormalDensity):
+            spread = prior.precision.rsqrt().nan_to_num(posinf=0)  # a flat prior pulls nowhere
+            prior = members.Anchored(
+                prior, spread * randomness.normal(spread, run.generator, self.members)
+            )
+        with run.progress("Training", plan.steps) as advance:
+            states = members.train(model, prior, start, rates, plan, run.generator, advance)
+        kind = "anchored" if isinstance(prior, members.Anchored) else "plain"
+        notes = {"training": f"{self.members} {kind} members; up to {plan}"}
+        return Samples(predictor=model.predictor, states=states[None], notes=notes)

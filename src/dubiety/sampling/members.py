@@ -1,0 +1,141 @@
+"""Training an ensemble's members together, each with its own anchor and its own unseen rows."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dubiety import optimize
+from dubiety.data import Data
+from dubiety.families import Family
+from dubiety.likelihoods import Continuous, Likelihood
+from dubiety.model import Model
+from dubiety.priors.base import Density
+from dubiety.progress import Advance
+
+_FOLDS = 10
+_MOST_HELD = 400  # rows in a fold
+_CHECKS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Anchored:
+    """A prior that is centred, for each member, on that member's `anchors` ``(S, D)``."""
+
+    prior: Density
+    anchors: Tensor
+
+    def log_prob(self, weights: Tensor) -> Tensor:
+        return self.prior.log_prob(weights - self.anchors)
+
+    def add_gradient(self, weights: Tensor, total: Tensor) -> None:
+        self.prior.add_gradient(weights - self.anchors, total)
+
+    def steady(self) -> Density:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class _Blinkered(Likelihood):
+    """A likelihood to which each member's `fold` is invisible. A last target holds the row's."""
+
+    inner: Likelihood
+    fold: Tensor  # (S, 1, 1)
+
+    def given(self, f: Tensor, h: Tensor) -> Family:
+        return self.inner.given(f, h)
+
+    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        by_f, by_h = self.inner.gradient(f, y[:, :-1], h)
+        return by_f.mul_(y[:, -1:] != self.fold), by_h
+
+    def prior_gradient(self, h: Tensor) -> Tensor:
+        return self.inner.prior_gradient(h)
+
+
+class Folds:
+    """Members come in pairs, and each pair has a tenth of the rows that it never trains on.
+
+    Training residuals understate the noise, and say nothing of overfitting; these rows do both.
+    Two members' disagreement there tells how much of their error the spread already counts.
+    """
+
+    def __init__(self, model: Model, members: int, generator: torch.Generator) -> None:
+        rows, count = len(model.data), min(_FOLDS, max(1, members // 2))
+        each, numbers = min(rows // _FOLDS, _MOST_HELD), torch.arange(members).to(generator.device)
+        held = torch.randperm(rows, generator=generator, device=generator.device)[: count * each]
+        self.model, self.held, self.each = model, model.data[held], each
+        self._member_fold, fold = numbers // 2 % count, numbers[:count].repeat_interleave(each)
+        self._row_fold = model.data.y.new_full((rows, 1), -1)
+        self._row_fold[held, 0] = fold.to(self._row_fold)
+        self._blind = torch.stack([2 * fold, (2 * fold + 1).clamp(max=members - 1)])
+
+    def blinkered(self, model: Model) -> Model:
+        """`model`, with a gradient in which no member sees its fold."""
+        likelihood = _Blinkered(model.likelihood, self._member_fold[:, None, None])
+        data = Data(model.data.x, torch.cat([model.data.y, self._row_fold], 1))
+        return replace(model, predictor=replace(model.predictor, likelihood=likelihood), data=data)
+
+    def judge(self, states: Tensor, likelihood: Likelihood) -> float:
+        """Set the noise level of `states` in place, and return their score on unseen rows."""
+        network, y = self.model.network, self.held.y
+        f = network.forward_all(states, self.held.x).take_along_dim(self._blind[:, :, None], 0)
+        h = states[:, network.size :].mean(0, keepdim=True).repeat(2, 1)
+        if isinstance(likelihood, Continuous) and likelihood.fixed_scale is None:
+            h += likelihood.level_shift(_as_if_pooled(f, y), y, h)
+            states[:, network.size :] = h[0]
+        scores = likelihood.given(f, h).log_prob(y).sum(2).logsumexp(0)
+        return float(scores.mean().nan_to_num(-math.inf))
+
+
+def _as_if_pooled(f: Tensor, y: Tensor) -> Tensor:
+    """A pair's outputs ``(2, N, O)``, with their errors cut to those of many members' mean."""
+    first, second = f[..., : y.shape[1]]
+    error, apart = (first + second) / 2 - y, (first - second) / 2
+    share = 1 - apart.square().mean(0) / error.square().mean(0).clamp(min=1e-30)
+    pooled = f.clone()
+    pooled[..., : y.shape[1]] = y + error * share.clamp(min=0.25).sqrt()
+    return pooled
+
+
+def train(
+    model: Model,
+    prior: Density,
+    start: Tensor,
+    rates: Tensor,
+    plan: optimize.Plan,
+    generator: torch.Generator,
+    advance: Advance,
+) -> Tensor:
+    """The members ``(S, D + H)``, as they were when they did best on the rows held out.
+
+    Noise that depends on the input is held constant at first, lest it explain away the rows that
+    are not yet fitted.
+    """
+    folds = Folds(model, len(start), generator)
+    stages = [replace(stage, prior=prior) for stage in (model.steady(), model)]
+    gradients = [folds.blinkered(stage).gradient for stage in stages]
+    best, record, step, every = start, -math.inf, 0, math.ceil(plan.steps / _CHECKS)
+    likelihood, rates = model.likelihood, rates.clone()
+    if folds.each and isinstance(likelihood, Continuous):
+        rates[model.network.size : len(rates) - likelihood.learns_tails] = 0  # `judge` sets these
+
+    def gradient(states: Tensor, batch: Data) -> Tensor:
+        nonlocal best, record, step
+        step += 1
+        stage = step > plan.steps // 4
+        if folds.each and step % every == 0:
+            score = folds.judge(states, stages[stage].likelihood)
+            if score > record and (stage or not getattr(likelihood, "varies", False)):
+                best, record = states.clone(), score
+        return gradients[stage](states, batch)
+
+    marked = folds.blinkered(model)
+    last = optimize.ascend(marked, gradient, start, rates, plan, generator, advance)
+    if not folds.each or folds.judge(last, likelihood) >= record:
+        return last
+    if model.network.reference.statistics:  # BatchNorm's belong to the last step, not the best
+        settle = replace(plan, steps=50)
+        optimize.ascend(marked, gradients[1], best, 0 * rates, settle, generator, lambda _: None)
+    return best
