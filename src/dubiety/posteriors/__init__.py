@@ -1,6 +1,8 @@
 """Posteriors, by representation and not by the method that made them."""
 
 from dubiety.posteriors.base import Posterior
+from dubiety.posteriors.chains import MarkovChains
+from dubiety.posteriors.process import Process
 from dubiety.posteriors.samples import Samples
 
-__all__ = ["Posterior", "Samples"]
+__all__ = ["MarkovChains", "Posterior", "Process", "Samples"]
