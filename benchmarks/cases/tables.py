@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -72,8 +73,7 @@ CONTESTANTS: dict[str, Callable[..., Scores]] = {
 
 
 def run(options: harness.Options) -> None:
-    import ngboost as _  # noqa: F401  (imports and compiled kernels load before the clock starts)
-
+    import_module("ngboost")  # imports and compiled kernels load before the clock starts
     for kind in (BayesianRegressor, BayesianClassifier):
         kind(effort="quick").fit(np.eye(40), np.arange(40) % 3)
     harness.header("set", "method", "log-likelihood", "90% covers, or accuracy", "seconds")

@@ -135,8 +135,7 @@ def _signals(posterior: Posterior, x: Any, f: Tensor) -> Tensor:
     predictive, likelihood = posterior.predict(x), posterior.predictor.likelihood
     if predictive.is_classification:
         logits = f if isinstance(likelihood, Categorical) else torch.stack([0 * f, f], -1)
-        probs = logits.softmax(-1).flatten(2)
-        white = probs / probs.mean(0).sqrt().clamp(min=1e-150)
+        white = 2 * logits.softmax(-1).flatten(2).sqrt()  # the Fisher information is then 1
     else:
         mean = f.exp() if isinstance(likelihood, Poisson) else f
         white = mean / predictive.aleatoric_std.reshape(f.shape[1:]).double().clamp(min=1e-150)

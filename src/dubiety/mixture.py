@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import TypeVar
 
 import torch
+from scipy import special
 from torch import Tensor
 
 from dubiety.families import Counts, Family, LocationScale, LogScale
@@ -78,6 +79,10 @@ def quantile(family: Numeric, q: float) -> Tensor:
         low = torch.zeros_like(mean)
         high = (2 * high).where(family.cdf(low).mean(0) < q, 0)  # the moments are approximate
         return _newton(family, q, guess.clamp(low, high), low, high)
+    if family.df is not None:  # a t is narrower than its variance suggests, but for its far tails
+        df = float(family.df.detach().mean())
+        deviate = deviate.new_tensor(special.stdtrit(df, q))
+        std = (epistemic_variance(family) * (df - 2) / df + family.scale.square().mean(0)).sqrt()
     guess = mean + std * deviate
     return _newton(family, q, guess.clamp(low, high), low, high)
 

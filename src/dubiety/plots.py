@@ -18,6 +18,7 @@ from dubiety import metrics
 from dubiety.errors import InputError
 from dubiety.estimators import BayesianClassifier, BayesianEstimator, inspection
 from dubiety.predictive import Predictive
+from dubiety.tables import cells
 from dubiety.tables.columns import Category
 
 __all__ = [
@@ -32,7 +33,7 @@ __all__ = [
 # Told apart with any kind of colour vision (after Okabe and Ito).
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a94a0"
 _SERIES = [BLUE, ORANGE, "#009e73", "#cc79a7", "#e69f00"]
-_MOST_POINTS, _MOST_CLASSES = 250, 12
+_MOST_POINTS, _MOST_CLASSES, _LEAST_IN_BIN = 250, 12, 12
 
 
 def calibration(predictive: Predictive, y: Any, ax: Axes | None = None) -> Axes:
@@ -43,7 +44,12 @@ def calibration(predictive: Predictive, y: Any, ax: Axes | None = None) -> Axes:
         probs, labels = metrics.choices(predictive, y)
         happened = _array(torch.nn.functional.one_hot(labels, probs.shape[1])).ravel()
         stated = _array(probs).ravel()
-        place = np.minimum(8 * stated, 7).astype(int)
+        # Eighths of the range, merged where they hold too few rows to give a frequency.
+        ranks = np.searchsorted(np.sort(stated), np.arange(1, 8) / 8)
+        edges = [0]
+        for rank in ranks[ranks <= len(stated) - _LEAST_IN_BIN]:
+            edges += [rank] * int(rank - edges[-1] >= _LEAST_IN_BIN)
+        place = np.searchsorted(np.sort(stated)[edges], stated, "right") - 1
         counts = np.bincount(place)
         levels, observed = (
             np.bincount(place, v)[counts > 0] / counts[counts > 0] for v in (stated, happened)
@@ -82,7 +88,7 @@ def predicted_against_actual(
     ax.plot(ends, ends, color=GREY, linewidth=1, linestyle="--")
     for chosen, colour, name in ((inside, BLUE, "Inside"), (~inside, ORANGE, "Outside")):
         ax.vlines(actual[chosen], lower[chosen], upper[chosen], colour, linewidth=1, alpha=0.25)
-        label = f"{name} its {100 * level:g}% interval"
+        label = f"{name} its {100 * level:g}% interval" if name == "Inside" else name
         ax.plot(actual[chosen], mean[chosen], "o", color=colour, markersize=2.5, label=label)
     margin = np.ptp(ends) / 2 or 1  # one vast interval should not flatten the rest
     ax.set_ylim(max(ax.get_ylim()[0], ends[0] - margin), min(ax.get_ylim()[1], ends[1] + margin))
@@ -101,7 +107,7 @@ def uncertainty_split(predictive: Predictive, ax: Axes | None = None, *, output:
         doubt = _output(predictive.epistemic_std, output) ** 2 / total  # its share of the variance
     groups = np.array_split(total.argsort(), min(40, len(total)))
     parts = [[part[group].mean() for group in groups] for part in (total - doubt, doubt)]
-    labels = ["Noise in the data", "Doubt that more rows would reduce"]
+    labels = ["Noise in the data", "The model's own doubt"]
     ax.stackplot(np.linspace(0, 1, len(groups)), parts, colors=["#b9c4cf", BLUE], labels=labels)
     ax.xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
     ax.margins(x=0, y=0.1)
@@ -144,10 +150,10 @@ def effect(
     if isinstance(model, BayesianClassifier):
         moving = np.sort(np.argsort(-np.ptp(found.mean, axis=0))[: len(_SERIES)])
         shown = [1] if len(model.classes_) == 2 else moving.tolist()
-        series, name = {k: _short(model.classes_[k]) for k in shown}, "Average probability"
+        series, name = {k: _short(model.classes_[k], 18) for k in shown}, "Average probability"
     else:
         series, name = {output: ""}, "Average prediction"
-    labelled = kind in ("category", "yes or no")
+    labelled = kind in ("category", "yes or no") or (kind == "number" and len(found.points) == 2)
     for i, k in enumerate(series):
         mean, lower, upper = found.mean[:, k], found.lower[:, k], found.upper[:, k]
         if labelled:
@@ -159,14 +165,12 @@ def effect(
             ax.fill_between(x, lower, upper, color=_SERIES[i], alpha=0.2, linewidth=0)
             ax.plot(x, mean, color=_SERIES[i], linewidth=2)
     if isinstance(model, BayesianClassifier):
-        legend = ax.legend(list(ax.lines)[-len(series) :], series.values(), fontsize="x-small")
-        legend.get_frame().set(linewidth=0)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        _legend(ax, list(ax.lines)[-len(series) :], list(series.values()))
     _readable(ax.xaxis if labelled else ax.yaxis)
     if not labelled:
         return _finish(ax, _short(found.column.name, 44), name)
-    ticks = ["no", "yes"] if kind == "yes or no" else [p or "(missing)" for p in found.points]
+    texts = [cells.text(point) or "(missing)" for point in found.points.tolist()]
+    ticks = ["no", "yes"] if kind == "yes or no" else texts
     ax.set_yticks(range(len(ticks)), [_short(tick, 18) for tick in ticks], parse_math=False)
     ax.set_ylim(len(ticks) - 0.4, -0.6)
     return _finish(ax, name, _short(found.column.name, 32))
@@ -228,8 +232,18 @@ def _finish(ax: Axes, across: str, up: str, legend: bool = False) -> Axes:
     ax.grid(color="#eceff3")
     ax.set_axisbelow(True)
     if legend:
-        ax.legend(frameon=False, loc="upper left", fontsize="small")
+        _legend(ax, *ax.get_legend_handles_labels())
     return ax
+
+
+def _legend(ax: Axes, handles: list[Any], labels: list[str]) -> None:
+    """Above the axes, where it hides nothing."""
+    spacing = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 1, "borderaxespad": 0}
+    place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 2}
+    options: dict[str, Any] = spacing | place
+    legend = ax.legend(handles, labels, frameon=False, fontsize="small", **options)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _readable(*axes: Any) -> None:

@@ -1,4 +1,5 @@
 import io
+import json
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 
 from dubiety import cli
+from dubiety.tables import read
 
 
 @pytest.fixture
@@ -88,6 +90,12 @@ def test_classification(run, table, tmp_path):
         ("predict cut.dub trees.csv", "cut short"),
         ("predict model.dub blank.csv", "lacks columns that the model needs: 'kind'"),
         ("predict model.dub trees.csv --level 90", "between 0 and 1"),
+        ("predict model.dub trees.csv -o model.dub", "also an input"),
+        ("predict model.dub trees.csv -o out.xlsx", "name a .csv"),
+        ("report model.dub trees.csv -o ./trees.csv", "also an input"),
+        ("suggest model.dub trees.csv -o trees.csv", "also an input"),
+        ("evaluate trees.csv", "needs --target"),
+        ("evaluate model.dub trees.csv --ignore size", "fixed by the model"),
     ],
 )
 def test_a_refusal_is_one_line_and_loses_nothing(run, table, tmp_path, line, message):
@@ -108,3 +116,99 @@ def test_help_does_not_import_torch():
     assert "predict" in done.stdout
     assert "typer" in done.stderr
     assert "torch" not in done.stderr
+
+
+QUICK = " --effort quick --method map"
+
+
+def test_rows_without_a_target_are_skipped_and_counted(run, table, tmp_path):
+    table.assign(height=table["height"].mask(table.index < 7, -200).mask(table.index < 3)).to_csv(
+        tmp_path / "trees.csv", index=False
+    )
+    assert "--missing -200" in run(FIT + "Height" + QUICK)[2]
+    facts = json.loads(run(FIT + "height --missing -200 --json" + QUICK)[1])
+    assert (facts["task"], facts["rows"], facts["skipped"]) == ("regression", 73, 7)
+
+
+def test_the_task_is_inferred_and_can_be_overridden(run, table, tmp_path):
+    table.assign(grade=table.index % 3, sold=table.index % 2).to_csv(tmp_path / "trees.csv")
+    for ending, task in [
+        ("sold", "classification"),
+        ("grade", "regression"),
+        ("grade --task classification", "classification"),
+    ]:
+        assert f"Fitted a {task}" in run(FIT + ending + QUICK)[2]
+
+
+def test_thresholds_flags_calibration_and_other_formats(run, table, tmp_path):
+    for name, rows in {"trees": table[:50], "held": table[50:]}.items():
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    run(FIT + "height")
+    (tmp_path / "new.csv").write_text("note,KIND,size\n=1+1,oak,9\n,oak,1\n,ash,70\n")
+    _, out, err = run("predict model.dub new.csv --above 35 --below 35 --json")
+    tall, short, odd = json.loads(out)
+    assert tall["p_above_35"] > 0.99 < short["p_below_35"]
+    assert (tall["note"], tall["unusual"]) == ("=1+1", "")
+    assert odd["unusual"] == "size is outside the training range; kind has an unseen label"
+    assert "1 row(s) are unlike" in err
+    assert "\n'=1+1,oak,9," in run("predict model.dub new.csv")[1]
+    assert run("predict model.dub held.csv --calibrate held.csv --level 0.8 -o out.parquet")[0] == 0
+    result = pd.read_parquet(tmp_path / "out.parquet")
+    assert result["height"].astype(float).between(result["lower"], result["upper"]).sum() == 25
+    assert "Calibrate on new ones" in run("predict model.dub new.csv --calibrate trees.csv")[2]
+
+
+def test_a_file_without_a_header_may_lack_the_target(run, table, tmp_path):
+    columns = table[["height", "size", "kind"]]
+    columns.to_csv(tmp_path / "all.csv", index=False, header=False)
+    columns.iloc[:, 1:].to_csv(tmp_path / "new.csv", index=False, header=False)
+    run("fit all.csv --target 1 -o model.dub" + QUICK)
+    whole, part = (
+        pd.read_csv(io.StringIO(run(f"predict model.dub {n}.csv")[1])) for n in ("all", "new")
+    )
+    assert whole["prediction"].equals(part["prediction"])
+
+
+def test_batches_give_one_result_and_one_reading(run, table, tmp_path, monkeypatch):
+    table.assign(day=pd.date_range("2024-01-01", periods=80)).to_csv(
+        tmp_path / "trees.csv", index=False, date_format="%d/%m/%Y"
+    )
+    run(FIT + "height" + QUICK)
+    whole = run("predict model.dub trees.csv")[1]
+    monkeypatch.setattr(read, "_BATCH_CELLS", 10)
+    assert run("predict model.dub trees.csv")[1] == whole
+    lines = [f"1,oak,01/{day:02}/2024\n" for day in range(1, 20)]
+    (tmp_path / "new.csv").write_text("size,kind,day\n" + "".join(lines))
+    assert "row 13 has '01/13/2024'" in run("predict model.dub new.csv -o out.csv")[2]
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_a_model_is_never_scored_on_its_own_rows(run, table, tmp_path):
+    table[:60].to_csv(tmp_path / "trees.csv", index=False)
+    table[60:].to_csv(tmp_path / "new.csv", index=False)
+    run(FIT + "height" + QUICK)
+    own, new, both = (
+        json.loads(run(f"evaluate {files} --json")[1])
+        for files in (
+            "model.dub trees.csv",
+            "model.dub new.csv",
+            "trees.csv --test new.csv --target height --ignore tag" + QUICK,
+        )
+    )
+    assert own["scored_on"] == "60 rows, by 5-fold cross-validation"
+    assert new["scored_on"] == "20 rows that the model was not fitted to"
+    assert new["scores"]["dubiety"] == both["scores"]["dubiety"]
+    assert both["scores"]["linear model"]["rmse"] < 0.2 * both["scores"]["no inputs"]["rmse"]
+
+
+def test_suggest_skips_labelled_rows_and_report_writes_a_page(run, table, tmp_path):
+    table.assign(height=table["height"].mask(table["size"] > 6)).to_csv(
+        tmp_path / "trees.csv", index=False
+    )
+    run(FIT + "height")
+    chosen = json.loads(run("suggest model.dub trees.csv -n 3 --goal maximize --json")[1])
+    assert [row["rank"] for row in chosen] == [1, 2, 3]
+    assert all(table["size"][row["row"] - 1] == float(row["size"]) > 6 for row in chosen)
+    assert chosen[0]["kind"] == "oak"
+    assert run("report model.dub trees.csv --folds 1")[:2] == (0, "")
+    assert "Predicting height" in (tmp_path / "report.html").read_text("utf-8")

@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 from dubiety import __version__, plots
 from dubiety.estimators import BayesianEstimator, inspection
 from dubiety.estimators.evaluation import BLIND, MODEL, Evaluation
-from dubiety.report.verdict import Scores, Verdict, diagnostics_of, figure
+from dubiety.report.verdict import Scores, Verdict, diagnostics_of, figure, percent
 
 _EFFECTS = 7
-_LARGE, _LOW, _SMALL = (4.6, 3.6), (4.6, 2.4), (3.4, 2.7)  # inches
+_LARGE, _LOW, _SMALL = (4.2, 3.3), (4.2, 2.3), (3.4, 2.7)  # inches
 # Text stays text in the SVG, so that the browser finds a font for any script.
 _STYLE = {
     "svg.fonttype": "none",
@@ -102,15 +102,19 @@ class Report:
         if "accuracy" in ours:
             sure = float(self.evaluation.predictions[MODEL].probs.amax(1).mean())
             return [
-                ("Right class", f"{ours['accuracy']:.0%}", f"{blind['accuracy']:.0%} by guessing"),
-                ("Average confidence", f"{sure:.0%}", "should match how often it is right"),
+                (
+                    "Right class",
+                    percent(ours["accuracy"]),
+                    f"{percent(blind['accuracy'])} by guessing",
+                ),
+                ("Average confidence", percent(sure), "should match how often it is right"),
                 ("Calibration error", f"{ours['calibration_error']:.1%}", "0% is perfect"),
                 checked,
             ]
         level = f"{100 * self.level:g}%"
         return [
             ("Typical error", figure(ours["rmse"]), f"{figure(blind['rmse'])} by guessing"),
-            ("Intervals that held", f"{ours['coverage']:.0%}", f"they claim {level}"),
+            ("Intervals that held", percent(ours["coverage"]), f"they claim {level}"),
             ("Interval width", figure(ours["width"]), f"{figure(blind['width'])} by guessing"),
             checked,
         ]
@@ -119,8 +123,8 @@ class Report:
         """The share of the uncertainty that more rows could remove."""
         p = self.evaluation.predictions[MODEL]
         if p.is_classification:
-            return f"{float(p.mutual_information.sum() / p.entropy.sum().clamp(min=1e-300)):.0%}"
-        return f"{float((p.epistemic_std / p.std).square().mean()):.0%}"
+            return percent(float(p.mutual_information.sum() / p.entropy.sum().clamp(min=1e-300)))
+        return percent(float((p.epistemic_std / p.std).square().mean()))
 
     def _table(self) -> list[tuple[str, str, list[str]]]:
         return [
@@ -146,7 +150,7 @@ class Report:
             figures["Fewest effective draws"] = f"{min(found.ess.values()):,.0f}"
         figures["Moves that diverged"] = f"{float(found.divergent.mean()):.1%}"
         if found.acceptance is not None:
-            figures["Moves accepted"] = f"{float(found.acceptance.mean()):.0%}"
+            figures["Moves accepted"] = percent(float(found.acceptance.mean()))
         picture = _picture(partial(plots.traces, found), _LOW)
         return {"problems": found.problems, "figures": figures, "picture": picture}
 

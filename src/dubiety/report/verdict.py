@@ -10,7 +10,7 @@ from dubiety.estimators.evaluation import BLIND, LINEAR, MODEL, Evaluation
 
 Scores = dict[str, dict[str, float]]
 GOOD, NOTE, CAUTION, BAD = "good", "note", "caution", "bad"
-# A gap in calibration counts if it is beyond chance, and also large enough to matter.
+# A gap counts if it is beyond chance, and also large enough to matter.
 _STANDARD_ERRORS, _MATTERS = 2.0, 0.03
 _FEW_ROWS = 50
 
@@ -59,6 +59,11 @@ def figure(value: float) -> str:
     return f"{round(value, digits):,.{max(0, digits)}f}"
 
 
+def percent(share: float) -> str:
+    """A whole percentage, with a decimal where rounding would claim all or nothing."""
+    return f"{share:.1%}" if 0.99 < share < 1 or 0 < share < 0.01 else f"{share:.0%}"
+
+
 def diagnostics_of(model: BayesianEstimator) -> Any:
     """A sampler's diagnostics; `None` for any other method."""
     found = model.posterior_.results.get("diagnostics")
@@ -71,8 +76,8 @@ def _skill(evaluation: Evaluation, scores: Scores) -> Finding:
     if "accuracy" in ours:
         gain = True  # a rare class can be told apart without ever being the likeliest
         text = (
-            f"It names the right class for {ours['accuracy']:.0%} of unseen rows; always naming "
-            f"the commonest class gets {blind['accuracy']:.0%}."
+            f"It names the right class in {percent(ours['accuracy'])} of unseen rows; always "
+            f"naming the commonest class gets {percent(blind['accuracy'])}."
         )
     else:
         gain = ours["crps"] < 0.97 * blind["crps"]
@@ -87,7 +92,7 @@ def _skill(evaluation: Evaluation, scores: Scores) -> Finding:
 
 def _coverage(evaluation: Evaluation, scores: Scores, level: float) -> Finding:
     held = scores[MODEL]["coverage"]
-    text = f"Its {100 * level:g}% intervals held the true value for {held:.0%} of them"
+    text = f"Its {100 * level:g}% intervals held the true value for {percent(held)} of them"
     slack = _slack(level * (1 - level), len(evaluation.y), min(_MATTERS, (1 - level) / 3))
     if held < level - slack:
         remedy = "Calibrating on held-out rows (predict --calibrate) widens them to fit."
@@ -100,7 +105,7 @@ def _coverage(evaluation: Evaluation, scores: Scores, level: float) -> Finding:
 def _confidence(evaluation: Evaluation, scores: Scores) -> Finding:
     stated = metrics.choices(evaluation.predictions[MODEL], evaluation.y)[0].amax(1)
     sure, right = float(stated.mean()), scores[MODEL]["accuracy"]
-    text = f"On average it was {sure:.0%} sure of its answer"
+    text = f"On average it was {percent(sure)} sure of its answer"
     slack = _slack(float((stated * (1 - stated)).mean()), len(stated), _MATTERS)
     if sure > right + slack:
         remedy = "Calibrating on held-out rows (predict --calibrate) gives sets that do hold."
@@ -118,10 +123,11 @@ def _caveats(evaluation: Evaluation, model: BayesianEstimator, scores: Scores) -
     found = []
     if LINEAR in scores:
         lead, error = evaluation.lead(LINEAR)
-        if lead > _STANDARD_ERRORS * error:
+        clear = max(_STANDARD_ERRORS * error, _MATTERS)
+        if lead > clear:
             found.append(Finding(GOOD, "It does clearly better than a linear model."))
         else:
-            how = "better" if lead < -_STANDARD_ERRORS * error else "about as well"
+            how = "better" if lead < -clear else "about as well"
             found.append(Finding(NOTE, f"A plain linear model does {how} on this table."))
     if (diagnostics := diagnostics_of(model)) and diagnostics.problems:
         found.append(Finding(CAUTION, " ".join(["The fit did not settle.", *diagnostics.problems])))

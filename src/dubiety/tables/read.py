@@ -66,6 +66,7 @@ class Reader:
     sheet: str | None = None
     names: Sequence[Sequence[str]] = ()
     notes: list[str] = field(default_factory=list, init=False)  # what the last reading assumed
+    _aligned: bool = field(default=False, init=False)  # whether runs of blanks part its cells
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -87,7 +88,7 @@ class Reader:
 
     def batches(self, path: Path) -> Iterator[pd.DataFrame]:
         """Consecutive rows, indexed by their place in the table. There is at least one batch."""
-        self.notes = []
+        self.notes, self._aligned = [], False
         missing = [str(code) for code in self.missing]
         hints: dict[str, Any] = {"missing": missing, "decimal": self.decimal, "dates": self.dates}
         rows = 0
@@ -120,7 +121,8 @@ class Reader:
                 hints["points_may_group"] = separator == ";"
                 hints["usual"] = {"decimal": "."} if separator == "," else {}
                 file.seek(0)
-                text = (line.expandtabs(1).strip() for line in file) if separator == " " else file
+                self._aligned = separator == " "
+                text = (line.expandtabs(1).strip() for line in file) if self._aligned else file
                 reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
                 for row in reader:
                     if "".join(row).strip():
@@ -144,7 +146,9 @@ class Reader:
                     if (name := cells.find(self.sheet, book.sheet_names)) is None:
                         raise InputError(f"{path} has no sheet {self.sheet!r}. It has: {names}.")
                     names = [name]
-                sheets = {name: book.get_sheet_by_name(name) for name in names}
+                sheets = {
+                    name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names
+                }
         except python_calamine.CalamineError as error:
             raise InputError(f"Cannot read {path} as a workbook: {error}.") from error
         filled = [name for name, sheet in sheets.items() if sheet.height > 1 and sheet.width > 1]
@@ -174,7 +178,7 @@ class Reader:
             following = list(islice(lines, size))
             if not following and layout.is_total(batch[-1][1], batch[:-1]):
                 self.notes.append(f"Skipped line {batch.pop()[0]}, which is a total.")
-            rows = _rectangular(path, batch, names, counts)
+            rows = _rectangular(path, batch, names, counts, self._aligned)
             if rows:
                 columns = zip(names, zip(*rows, strict=True), strict=True)
                 yield pd.DataFrame({n: pd.Series(c, dtype=dtype) for n, c in columns if n})
@@ -217,7 +221,11 @@ def _separator(path: Path, start: str) -> str:
     # Spaces part columns only in a file whose name promises nothing else.
     choices = ",;\t|" + " " * (path.suffix.lower() not in (".csv", ".tsv", ".tab"))
     whole = start.splitlines()[: -1 if len(start) == _DIALECT_CHARACTERS else None] or [start]
-    sample = "\n".join(re.sub(" +", " ", line).strip(" ") for line in whole).replace("\0", "")
+    # The sniffer knows only single characters, so a line aligned with blanks gets single spaces.
+    aligned = (
+        " ".join(s.split()) if " " in choices and re.search(r"\S  +\S", s) else s for s in whole
+    )
+    sample = "\n".join(line.strip(" ") for line in aligned).replace("\0", "")
     dialect = clevercsv.Sniffer().sniff(sample, delimiters=list(choices))
     if dialect is None:
         raise InputError(f"Cannot tell what separates the columns of {path}. Give --separator.")
@@ -225,7 +233,7 @@ def _separator(path: Path, start: str) -> str:
 
 
 def _rectangular(
-    path: Path, lines: list[Line], names: list[str], counts: Counter[str]
+    path: Path, lines: list[Line], names: list[str], counts: Counter[str], aligned: bool
 ) -> list[Sequence[Any]]:
     """The rows with a cell for each name. What had to be skipped or filled is counted."""
     width, rows = len(names), []
@@ -238,6 +246,11 @@ def _rectangular(
             counts["Skipped {:,} line(s) of comment among the data."] += 1
             continue
         if any(names[len(row) :]):
+            if aligned:
+                raise InputError(
+                    f"Line {number} of {path} has {len(row)} of {width} cells, and with spaces "
+                    "between cells nothing shows which is missing. Write ? in its place."
+                )
             counts["{:,} row(s) end early; their last cells count as missing."] += 1
         row = [*row, *[""] * (width - len(row))]
         if any(cells.text(cell) for cell in [*row[width:], *(row[i] for i in unnamed)]):

@@ -12,7 +12,7 @@ from dubiety.errors import InputError
 from dubiety.tables.read import WORKBOOKS
 
 _FORMULA = r"^\s*[-=+@]|^[\t\r]"
-_HARMLESS = r"^\s*[-+][$€£¥]?[\d\s\x{a0}\x{202f}.,']*([eE][-+]?\d+)?%?\s*$"
+_HARMLESS = r"^ *[-+][$€£¥]?[\d\s\x{a0}\x{202f}.,']*([eE][-+]?\d+)?%?\s*$"
 
 
 def format_of(path: Path) -> str:
