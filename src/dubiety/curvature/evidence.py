@@ -1,0 +1,116 @@
+"""MacKay's (1992) evidence framework: weights, prior scales and noise, improved in turn.
+
+    log p(y | X) = log p(y | X, w) - (w.T A w + log det(I + H / A)) / 2
+
+The first term is the data fit and the second the log Occam factor; ``A`` is the prior's precision.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dubiety import optimize
+from dubiety.curvature.gauss_newton import measure
+from dubiety.curvature.noise import Noise
+from dubiety.curvature.scales import Scales
+from dubiety.curvature.structure import Scheme
+from dubiety.model import Model
+from dubiety.progress import Advance
+
+
+class Evidence:
+    """The evidence at the current `weights`, `scales` and hyperparameters `h`.
+
+    After `train` or `polish`, call `measure`; after `update`, either `measure` or `factorise`.
+    """
+
+    def __init__(self, model: Model, scheme: Scheme, generator: torch.Generator) -> None:
+        self.model, self.scheme, self.generator = model, scheme, generator
+        self.scales = Scales.of(model, scheme.blocks)
+        start = replace(model, data=model.data.spread(16 if model.pretrained else 4096))
+        self.weights, self.h = start.start(1, generator)[0].tensor_split([model.network.size])
+        self.learns = self.scales.anchor is not None or len(self.h) > 0
+        self._noise: Noise | None = None
+        self._shift, self._trained = 0.0, False
+
+    @property
+    def data_fit(self) -> float:
+        """The log likelihood, in the user's units."""
+        fit = self._noise.log_likelihood(self.h) if self._noise else self._log_likelihood
+        if targets := self.model.predictor.units.targets:
+            fit -= len(self.model.data) * float(targets.scale.log().sum())
+        return fit
+
+    @property
+    def log_occam_factor(self) -> float:
+        return -0.5 * (float(self._squares @ self.scales.columns) + self.precision.log_det())
+
+    def train(self, plan: optimize.Plan, advance: Advance) -> None:
+        """Adam on the weights; and on the noise, until there is a curvature to set it by."""
+        model, state = self._conditional(), self._state(self.weights)
+        rates, size = optimize.rates_for(model, state), model.network.size
+        if self._trained:
+            rates[size:] = 0
+        else:
+            model, self._trained = model.steady(), True
+        state = optimize.ascend(model, model.gradient, state, rates, plan, self.generator, advance)
+        self.weights, self.h = state[0].tensor_split([size])
+
+    def polish(self) -> float:
+        """One Gauss-Newton step on the weights, shortened until it helps. Returns its gain."""
+        model, gaussian = self._conditional(), self.precision.inverse()
+        layout = model.network.layout
+        before, gradient = model.log_joint(self._state(self.weights))
+        step = gaussian.solve([block.gather(layout, gradient) for block in gaussian.blocks])
+        for share in (1, 1 / 4, 1 / 16, 1 / 64):
+            trial = self.weights + share * gaussian.flat(layout, step)[0].to(self.weights)
+            if (gain := float(model.log_joint(self._state(trial))[0] - before)) >= 0:
+                self.weights = trial
+                return gain
+        return 0.0
+
+    def measure(self, advance: Advance = lambda _: None) -> None:
+        """Give the network the weights, and find the residuals and the curvature there."""
+        model, network = self.model, self.model.network
+        network.assign(self.weights)
+        if len(self.h):
+            f = network.forward_all(self.weights[None], model.data.x)
+            model.predictor.require_finite(f)
+            self._noise = Noise(model.likelihood, f, model.data.y)
+            self.h = self._noise.at(self._shift)
+        self._curvature, self._log_likelihood = measure(
+            model, self.scheme, self.h, self.generator, advance
+        )
+        self._squares, self._measured_at = self.scales.squares(model, self.weights), self._shift
+        self.factorise()
+
+    def factorise(self) -> None:
+        scale = math.exp(2 * (self._measured_at - self._shift))
+        self.precision = self._curvature.plus(self.scales.columns, scale)
+
+    def update(self, step: float = 1.0) -> float:
+        """Re-estimate the scales and the noise. Returns the largest change in a logarithm."""
+        determined, before = self.precision.determined(), (self.scales.precisions, self._shift)
+        self.scales = self.scales.updated(determined, self._squares, step)
+        if self._noise:
+            gamma = float(determined.sum())
+            self._shift = self._noise.improved(self._shift, gamma, self._curvature.rank)
+            self.h = self._noise.at(self._shift)
+        changes = (self.scales.precisions / before[0]).log().abs()
+        return max(float(changes.max()), abs(self._shift - before[1]))
+
+    def maximise(self) -> None:
+        """Set the scales and the noise, with the weights held still."""
+        for _ in range(40 if self.learns else 0):
+            change = self.update(2 / 3)  # a whole step can swing to and fro for ever
+            self.factorise()
+            if change < 5e-3:
+                return
+
+    def _conditional(self) -> Model:
+        return replace(self.model, prior=self.scales.density(self.model))
+
+    def _state(self, weights: Tensor) -> Tensor:
+        return torch.cat([weights, self.h])[None]

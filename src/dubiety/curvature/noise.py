@@ -1,0 +1,79 @@
+"""The noise level that maximises the evidence."""
+
+import math
+
+import numpy as np
+import torch
+from scipy import optimize
+from torch import Tensor
+
+from dubiety.likelihoods import Continuous, Likelihood
+
+# The range of a shift in the log noise level, from its mode.
+_LOWEST, _HIGHEST = -1.0, 15.0
+
+
+def is_plain(likelihood: Likelihood) -> bool:
+    """Whether any noise is normal and constant, so that its level just scales the curvature."""
+    if not isinstance(likelihood, Continuous):
+        return True
+    return likelihood.fixed_df == math.inf and not likelihood.varies
+
+
+class Noise:
+    """A likelihood's hyperparameters, given the outputs `f` ``(1, N, O)`` and targets `y`.
+
+    They go to their mode. Training residuals understate the noise, so the evidence then moves
+    every log noise level by one shift ``t``, which multiplies the curvature by ``exp(-2 t)``.
+    """
+
+    def __init__(self, likelihood: Likelihood, f: Tensor, y: Tensor) -> None:
+        self._likelihood, self._f, self._y = likelihood, f, y
+        self._mode = likelihood.start(f, y)
+        self._levels = torch.zeros_like(self._mode)
+        if isinstance(likelihood, Continuous):
+            self._levels[:, : self._mode.shape[1] - likelihood.learns_tails] = 1
+            if is_plain(likelihood) and likelihood.noise_prior is None:
+                return  # the start is the mode
+        start = self._mode[0].double().numpy(force=True)
+        bounds = [(value - 12, value + 12) for value in start]
+        found = optimize.minimize(self._loss, start, jac=True, method="L-BFGS-B", bounds=bounds)
+        self._mode = self._mode.new_tensor(found.x)[None]
+
+    def at(self, shift: float) -> Tensor:
+        """The hyperparameters ``(H,)``."""
+        return (self._mode + shift * self._levels)[0]
+
+    def log_likelihood(self, h: Tensor) -> float:
+        blocks = zip(self._f.split(256, 1), self._y.split(256), strict=True)
+        given = self._likelihood.given
+        return sum(float(given(f.double(), h[None].double()).log_prob(y).sum()) for f, y in blocks)
+
+    def improved(self, shift: float, gamma: float, rank: int) -> float:
+        """A better shift; for normal noise it tends to ``variance = RSS / (N - gamma)``.
+
+        `gamma`, the effective number of parameters at `shift`, is at most `rank`. It is taken to
+        fall with the noise as fast as that allows, so the step never overshoots.
+        """
+        if not self._levels.any():
+            return 0.0
+
+        def slope(t: float) -> float:
+            shrunk = gamma * math.exp(2 * (shift - t))
+            by_h = self._gradient(self.at(t)[None])
+            return float((by_h * self._levels).sum()) + shrunk / (
+                max(0, 1 - gamma / rank) + shrunk / rank
+            )
+
+        if slope(_LOWEST) <= 0 or slope(_HIGHEST) >= 0:
+            return _LOWEST if slope(_LOWEST) <= 0 else _HIGHEST
+        return float(optimize.brentq(slope, _LOWEST, _HIGHEST, xtol=1e-5))
+
+    def _gradient(self, h: Tensor) -> Tensor:
+        likelihood = self._likelihood
+        return likelihood.gradient(self._f, self._y, h)[1] + likelihood.prior_gradient(h)
+
+    def _loss(self, values: np.ndarray) -> tuple[float, np.ndarray]:
+        h, count = self._mode.new_tensor(values)[None], self._y.numel()
+        value = self.log_likelihood(h[0]) + float(self._likelihood.log_prior(h))
+        return -value / count, -self._gradient(h)[0].double().numpy(force=True) / count

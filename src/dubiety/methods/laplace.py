@@ -1,0 +1,150 @@
+"""The Laplace approximation, with MacKay's evidence framework."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubiety import optimize
+from dubiety.curvature.evidence import Evidence
+from dubiety.curvature.noise import is_plain
+from dubiety.curvature.structure import STRUCTURES, Scheme
+from dubiety.errors import InputError, require_count
+from dubiety.likelihoods import Bernoulli, Categorical
+from dubiety.methods.base import Method, Run
+from dubiety.model import Model
+from dubiety.posteriors.linearised import Linearised
+from dubiety.storage import storable
+
+
+@storable
+@dataclass(frozen=True, kw_only=True)
+class Laplace(Method):
+    """A Gaussian at the mode, with precision ``J.T @ Fisher @ J + prior`` (MacKay 1992).
+
+    Prior scales and noise are set by maximising the evidence: afterwards if the network is
+    pretrained, and otherwise in turn with training. Predictions go through the network
+    linearised at the mode (Immer et al. 2021).
+
+    Args:
+        structure: ``"full"``, ``"kronecker"``, ``"diagonal"``, or ``"auto"`` for the richest
+            that fits the budget.
+        probes: Backward passes for each row, for a Kronecker or diagonal curvature. With one for
+            each output it is exact; fewer take random directions. By default, few rows get many.
+        draws: How many draws of the outputs a prediction mixes, unless it is exactly normal.
+        narrow: For classes, whether `predict` narrows the logits' spread until the training
+            rows' loss is what the approximation claims. A confident classifier needs that.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise = dubiety.likelihoods.Gaussian(std=1.0)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x + 3), noise, method="laplace")
+    >>> round(posterior.predict([[0.0]]).epistemic_std.item(), 2)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "laplace"
+    structure: str = "auto"
+    probes: int | None = None
+    draws: int = 64
+    narrow: bool = True
+    epochs: int | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.structure not in STRUCTURES:
+            raise InputError(
+                f"structure must be one of {', '.join(STRUCTURES)}, not {self.structure!r}."
+            )
+        require_count("draws", self.draws, 2)
+        if self.probes is not None:
+            require_count("probes", self.probes)
+
+    def fit(self, model: Model, run: Run) -> Linearised:
+        scheme = Scheme.for_model(model, self.structure, self.probes, run.effort)
+        evidence = Evidence(model, scheme, run.generator)
+        training = _tune(evidence, run) if model.pretrained else self._train(evidence, run)
+        results, notes = _findings(evidence)
+        posterior = Linearised(
+            predictor=model.predictor,
+            gaussian=evidence.precision.inverse(),
+            hyperparameters=evidence.h,
+            draws=self.draws,
+            notes={"training": training} | scheme.notes() | notes,
+            results=results,
+        )
+        if self.narrow and isinstance(model.likelihood, Categorical | Bernoulli):
+            work = model.network.size * math.prod(model.network.output_shape)
+            posterior.narrow(model.data.spread(max(32, min(512, int(6e8 / work)))).x)
+            posterior.notes["predictions"] = f"logits' spread times {posterior.narrowed:.2f}"
+        return posterior
+
+    def _train(self, evidence: Evidence, run: Run) -> str:
+        """Alternate between the weights and the hyperparameters."""
+        model = evidence.model
+        plan = optimize.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least=6000)
+        rounds = min(plan.steps, round(20 * run.effort**0.5)) if evidence.learns else 1
+        with run.progress("Training", plan.steps) as advance:
+            for steps in torch.arange(plan.steps).tensor_split(rounds):
+                evidence.train(replace(plan, steps=len(steps)), advance)
+                evidence.measure()
+                evidence.update()
+            # Cheap curvatures are followed to convergence, which a linear model reaches.
+            for left in range(2 if model.network.size > 100 else 30, -1, -1):
+                evidence.factorise()
+                gain = evidence.polish()
+                evidence.measure()
+                if not left or gain < 1e-9:
+                    break
+                evidence.update()
+        return f"{plan}, in {rounds} round(s), and then Gauss-Newton steps"
+
+
+def _tune(evidence: Evidence, run: Run) -> str:
+    """Set the hyperparameters of a trained network."""
+    passes = 1 if is_plain(evidence.model.likelihood) else 3
+    with run.progress("Measuring curvature", passes * len(evidence.model.data)) as advance:
+        for _ in range(passes):
+            evidence.measure(advance)
+            evidence.maximise()
+    return "none: the weights were given"
+
+
+def _findings(evidence: Evidence) -> tuple[dict[str, Any], dict[str, str]]:
+    """The posterior's results, and their lines in its summary."""
+    model, scales = evidence.model, evidence.scales
+    size, gamma = model.network.size, float(evidence.precision.determined().sum())
+    if scales.is_flat and gamma < size - 0.5:
+        raise InputError(
+            f"The data determine only {gamma:,.0f} of the {size:,} weights, so under a flat prior "
+            "there is no posterior. Use prior='auto' or Normal(std)."
+        )
+    fit = evidence.data_fit
+    results: dict[str, Any] = {"structure": evidence.scheme.structure, "data_fit": fit}
+    results["effective_parameters"] = gamma
+    notes = {"effective parameters": f"{gamma:,.1f} of {size:,}"}
+    if not scales.is_flat:
+        occam = evidence.log_occam_factor
+        results |= {"log_evidence": fit + occam, "log_occam_factor": occam}
+        results["prior_std"] = scales.stds(model)
+        notes["log evidence"] = f"{fit + occam:,.1f} = data fit {fit:,.1f} + Occam {occam:,.1f}"
+    if scales.anchor is not None:
+        notes["prior scales"] = f"{len(scales.anchor):,}, set by the evidence"
+    if (relevance := _relevance(model)) is not None:
+        results["relevance"] = relevance
+        best = relevance.argsort(descending=True)[:10].tolist()
+        shown = ", ".join(f"{i}: {relevance[i]:.2f}" for i in best)
+        notes["input relevance"] = shown + ", ..." * (len(relevance) > len(best))
+    return results, notes
+
+
+def _relevance(model: Model) -> Tensor | None:
+    """The size of each input's weights times its spread, as a share of the largest."""
+    first, x = model.network.structure.first, model.data.spread(1024).x
+    if first is None or first.weight not in model.network.layout.slots or not isinstance(x, Tensor):
+        return None
+    spread = x.reshape(len(x), -1).std(0, correction=0)
+    drive = model.network.tensors[first.weight].detach().norm(dim=0) * spread
+    return drive / drive.max().clamp(min=torch.finfo(drive.dtype).tiny)
