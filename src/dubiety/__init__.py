@@ -7,6 +7,7 @@ from dubiety.errors import DubietyError
 
 if TYPE_CHECKING:
     from dubiety import likelihoods, methods, metrics, plots, priors
+    from dubiety.comparison import compare
     from dubiety.conformal import calibrate
     from dubiety.decisions import suggest
     from dubiety.estimators import BayesianClassifier, BayesianRegressor
@@ -23,6 +24,7 @@ __all__ = [
     "Posterior",
     "Predictive",
     "calibrate",
+    "compare",
     "fit",
     "likelihoods",
     "load",
@@ -40,6 +42,7 @@ _HOMES = {
     "Posterior": "posteriors",
     "Predictive": "predictive",
     "calibrate": "conformal",
+    "compare": "comparison",
     "fit": "fitting",
     "load": "loading",
     "suggest": "decisions",

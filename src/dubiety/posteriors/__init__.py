@@ -2,7 +2,8 @@
 
 from dubiety.posteriors.base import Posterior
 from dubiety.posteriors.chains import MarkovChains
+from dubiety.posteriors.linearised import Linearised
 from dubiety.posteriors.process import Process
 from dubiety.posteriors.samples import Samples
 
-__all__ = ["MarkovChains", "Posterior", "Process", "Samples"]
+__all__ = ["Linearised", "MarkovChains", "Posterior", "Process", "Samples"]
