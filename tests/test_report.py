@@ -74,6 +74,7 @@ def test_users_text_stays_text(page):
         assert len(pictures) == html.count("<img") >= 8
         nodes = [node for picture in pictures for node in ElementTree.fromstring(picture).iter()]
         assert not any(node.tag.endswith(("script", "img")) for node in nodes)
+        assert "Sampler health" in html
         assert SCRIPT in [node.text for node in nodes]
 
 

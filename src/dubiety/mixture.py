@@ -108,7 +108,7 @@ def _newton(family: _Continuous, q: float, y: Tensor, low: Tensor, high: Tensor)
         helps = (proposal >= low) & (proposal <= high) & (miss.abs() < 0.9 * last)
         moved = proposal.where(helps, (low + high) / 2).where(~settled, y)
         # The error after a Newton step is about the square of the miss before it.
-        settled |= (helps & (miss.abs() < 1e-5)) | (moved == y)
+        settled |= (helps & (miss.abs() < 1e-4)) | (moved == y)
         result[rows], y, last = moved, moved, miss.abs().where(helps, math.inf)
         left = ~settled.all(1)
         if not left.any():

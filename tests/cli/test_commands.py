@@ -201,6 +201,18 @@ def test_a_model_is_never_scored_on_its_own_rows(run, table, tmp_path):
     assert both["scores"]["linear model"]["rmse"] < 0.2 * both["scores"]["no inputs"]["rmse"]
 
 
+def test_compare_scores_in_the_targets_own_units(run, table, tmp_path):
+    noise = np.random.default_rng(0).normal(0, 0.3, 80)
+    table.assign(height=np.exp(5 + table["size"] / 2 + noise)).to_csv(tmp_path / "trees.csv")
+    line = "compare trees.csv --target height --ignore tag --effort quick --hidden none --hidden 4"
+    found = json.loads(run(line + " --json")[1])
+    assert set(found["candidates"]) == {"laplace/none", "laplace/4"}
+    truth = -(5 + table["size"].mean() / 2) - np.log(0.3 * np.sqrt(2 * np.pi * np.e))
+    best = found["candidates"][found["best"]]
+    assert best["log_likelihood"] == pytest.approx(truth, abs=1)
+    assert [best["log_evidence"] / 64, best["loo"]] == pytest.approx([truth, truth], abs=0.5)
+
+
 def test_suggest_skips_labelled_rows_and_report_writes_a_page(run, table, tmp_path):
     table.assign(height=table["height"].mask(table["size"] > 6)).to_csv(
         tmp_path / "trees.csv", index=False

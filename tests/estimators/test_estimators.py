@@ -76,6 +76,14 @@ def test_what_the_fit_never_saw_widens_the_interval(regressor):
     assert min(novel) > 3 * usual
 
 
+@pytest.mark.slow
+def test_the_evidence_chooses_no_hidden_layer_for_a_straight_line():
+    x = np.random.default_rng(0).normal(size=(100, 3))
+    model = BayesianRegressor("laplace", "evidence", "quick").fit(x[:, :2], x @ [1, 2, 0.5])
+    assert model.fitted_.widths == [3, 1]
+    assert "none, chosen by log evidence" in model.summary()
+
+
 def test_several_targets():
     x = np.random.default_rng(0).normal(size=(200, 2))
     y = x * [1, 1000] + np.random.default_rng(1).normal(size=(200, 2)) * [0.3, 100]

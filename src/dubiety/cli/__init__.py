@@ -118,6 +118,22 @@ def report(
 
 
 @app.command()
+@taking(labelling, reading, scripting)
+def compare(
+    table: Table,
+    method: Annotated[list[str] | None, typer.Option(help="A method to try; repeatable.")] = None,
+    hidden: Annotated[
+        list[str] | None, typer.Option(help="Layer widths to try, such as 30,30; repeatable.")
+    ] = None,
+    **shared: Any,
+) -> None:
+    """Fit several methods or networks to the same rows, and score them side by side."""
+    from dubiety.cli import learning
+
+    learning.compare(table, method or [], hidden or [], shared)
+
+
+@app.command()
 @taking(reading, scripting)
 def suggest(
     model: Model,

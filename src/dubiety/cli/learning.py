@@ -1,21 +1,25 @@
 """The commands that take a table with targets: `fit`, `evaluate`, `report` and `compare`."""
 
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from dubiety.cli import output, sources
 from dubiety.cli.sources import Labelled
 from dubiety.errors import InputError
-from dubiety.estimators import BayesianEstimator
+from dubiety.estimators import BayesianEstimator, evaluation
 from dubiety.estimators.evaluation import Evaluation, cross_validate, score_on
 from dubiety.files import replacing
 from dubiety.report.verdict import Verdict
 
+# What `compare` tries if it is not told: methods and hidden layers. The last is a linear model.
+_RIVALS = [("mclmc", ""), ("ensemble", ""), ("laplace", ""), ("laplace", "none")]
 _DEFAULTS = {
     "task": "auto",
     "method": "auto",
     "effort": "default",
+    "hidden": None,
     "ignore": None,
     "category": None,
 }
@@ -81,6 +85,25 @@ def report(
         output.remark(*data.notes, made.verdict.headline, f"Wrote {path}.")
 
 
+def compare(table: Path, methods: list[str], sizes: list[str], shared: dict[str, Any]) -> None:
+    data = sources.for_fitting(table, shared)
+    pairs = list(product(methods or ["laplace"], sizes or [""])) if methods or sizes else _RIVALS
+    models = {
+        method + f"/{hidden}" * bool(hidden): sources.new_model(
+            data, shared | {"method": method, "hidden": hidden}
+        )
+        for method, hidden in pairs
+    }
+    found = evaluation.compare(models, data.X, data.y, shared.get("seed", 0))
+    figures = found.table.dropna(axis=1, how="all").astype(float).to_dict("index")
+    if shared.get("json"):
+        results = {"best": found.best, "candidates": figures, "remarks": found.notes}
+        output.show_json(_facts(data) | results)
+    else:
+        output.remark(*data.notes)
+        output.show(output.grid(figures), f"\nBest on held-out rows: {found.best}.", *found.notes)
+
+
 @dataclass(frozen=True)
 class _Study:
     """A model, and an honest evaluation of it."""
@@ -100,8 +123,8 @@ class _Study:
         data = sources.for_fitting(files[0], shared)
         model = sources.new_model(data, shared)
         if test is None:
-            evaluation = cross_validate(model, data.X, data.y, folds, shared.get("seed", 0))
-            return cls(data, evaluation.model, evaluation)
+            found = cross_validate(model, data.X, data.y, folds, shared.get("seed", 0))
+            return cls(data, found.model, found)
         new = sources.for_model(test, model.fit(data.X, data.y), shared)
         if sources.seen_share(model, new.X) > sources.SEEN:
             raise InputError(f"{test} repeats rows of {files[0]}. Leave out --test to use folds.")

@@ -45,8 +45,11 @@ def labelling(
 
 def inference(
     method: Annotated[str, _option(_FIT, "An inference method's name.")] = "auto",
+    hidden: Annotated[
+        str | None, _option(_FIT, "Layer widths, such as 30,30,30; none; or evidence, to choose.")
+    ] = None,
 ) -> None:
-    """One method."""
+    """One method, on one network."""
 
 
 def scripting(

@@ -1,5 +1,6 @@
 """From the files that a command names to inputs, targets and models."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dubiety import storage
+from dubiety import fitting, storage
 from dubiety.cli import options
 from dubiety.errors import InputError
 from dubiety.estimators import (
@@ -48,7 +49,15 @@ def load_model(path: Path) -> BayesianEstimator:
 
 
 def new_model(table: Labelled, shared: dict[str, Any]) -> BayesianEstimator:
-    settings = {name: shared[name] for name in ("method", "effort") if name in shared}
+    settings: dict[str, Any] = {
+        name: shared[name] for name in ("method", "effort") if name in shared
+    }
+    if hidden := shared.get("hidden"):
+        if not re.fullmatch(r"evidence|none|[0-9]+([-,][0-9]+)*", hidden):
+            raise InputError(f"--hidden must be widths such as 30,30, none or evidence: {hidden!r}")
+        widths = tuple(map(int, re.findall("[0-9]+", hidden)))
+        settings["hidden"] = hidden if hidden == "evidence" else widths
+    fitting.resolve_method(settings.get("method", "auto"))
     return TASKS[table.task](**settings, random_state=shared.get("seed", 0))
 
 

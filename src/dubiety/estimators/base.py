@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
@@ -14,6 +15,7 @@ from torch import nn
 
 from dubiety import budget, fitting, randomness, storage
 from dubiety.errors import InputError, require_count
+from dubiety.estimators import selection
 from dubiety.estimators.validation import NotFittedError, as_frame, as_targets, has_names
 from dubiety.files import PathLike
 from dubiety.likelihoods import Likelihood
@@ -40,7 +42,7 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     Args:
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
-        hidden: The width of each hidden layer, or ``"auto"`` for the class's `default_hidden`.
+        hidden: The width of each hidden layer, or ``"evidence"`` to choose among several sizes.
         effort: ``"quick"``, ``"default"`` or ``"thorough"``.
         random_state: The seed; `None` for a fresh one at each fit.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
@@ -53,7 +55,6 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     kinds: ClassVar[dict[str, type["BayesianEstimator"]]] = {}
     kind: ClassVar[str]
-    default_hidden: ClassVar[tuple[int, ...]] = (30, 30, 30)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -62,7 +63,7 @@ class BayesianEstimator(BaseEstimator, ABC):
     def __init__(
         self,
         method: str | Method = "auto",
-        hidden: str | int | Sequence[int] = "auto",
+        hidden: int | Sequence[int] | str = (30, 30, 30),
         effort: str = "default",
         random_state: Any = 0,
         *,
@@ -88,16 +89,25 @@ class BayesianEstimator(BaseEstimator, ABC):
         task = self._task(targets, fitting.resolve_method(self.method))
         encoder = Encoder.of(frame)
         seed = self._seed()
-        widths = [encoder.width, *self._hidden(), task.outputs]
+        data, notes = (encoder.encode(frame), task.y), {}
+        if isinstance(self.hidden, str) and self.hidden == "evidence":
+            build = partial(dense_network, activation=self.activation, seed=seed)
+            hidden, notes["hidden"] = selection.by_evidence(
+                build, data, task.likelihood, task.outputs, seed, self.effort, self.progress
+            )
+        else:
+            hidden = self._hidden()
+        widths = [encoder.width, *hidden, task.outputs]
         posterior = fitting.fit(
             dense_network(widths, self.activation, seed),
-            (encoder.encode(frame), task.y),
+            data,
             task.likelihood,
             method=self.method,
             seed=seed,
             progress=self.progress,
             effort=self.effort,
         )
+        posterior.notes |= notes
         names = list(frame.columns) if has_names(X) else None
         self._adopt(
             Fitted(encoder, names, frame.shape[1], widths, self.activation, task.state), posterior
@@ -170,8 +180,6 @@ class BayesianEstimator(BaseEstimator, ABC):
         return self.fitted_
 
     def _hidden(self) -> list[int]:
-        if isinstance(self.hidden, str) and self.hidden == "auto":
-            return list(self.default_hidden)
         widths: Any = self.hidden if np.ndim(self.hidden) else [self.hidden]
         for width in widths:
             require_count("Each width in hidden", width)

@@ -1,7 +1,9 @@
 """Predictions for rows that the model did not see, beside simple baselines."""
 
+import time
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import BayesianRidge, LogisticRegression
 
 from dubiety import metrics
-from dubiety.errors import InputError, require_count
+from dubiety.comparison import Comparison, Entry
+from dubiety.comparison.loo import LeaveOneOut, leave_one_out
+from dubiety.errors import DubietyError, InputError, require_count
 from dubiety.estimators.base import BayesianEstimator
 from dubiety.estimators.classifier import BayesianClassifier
 from dubiety.estimators.target import Target
@@ -23,7 +27,7 @@ from dubiety.predictive import Blocks, Predictive
 MODEL, LINEAR, BLIND = "dubiety", "linear model", "no inputs"
 # With more rows than this, a single held-out fifth is precise enough.
 _CROSS_VALIDATED_ROWS, _MOST_HELD_OUT = 1000, 5000
-_LEAST_ROWS = 10
+_LEAST_ROWS, _LOO_ROWS = 10, 2000
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,44 @@ def score_on(
         return Evaluation(_contestants(model, *training, frame), targets, how, model)
     blind = _baseline(model, np.zeros((len(frame), 0)), targets, np.zeros((len(frame), 0)))
     return Evaluation({MODEL: model.predict_dist(frame), BLIND: blind}, targets, how, model)
+
+
+def compare(models: Mapping[str, BayesianEstimator], X: Any, y: Any, seed: int = 0) -> Comparison:
+    """As `dubiety.compare`, for estimators of one kind. Every figure is in the units of `y`."""
+    frame = as_frame(X)
+    targets = as_targets(y, len(frame))
+    classes = any(isinstance(model, BayesianClassifier) for model in models.values())
+    (test,) = held_out(targets, classes, 1, seed)
+    train = np.setdiff1d(np.arange(len(frame)), test)
+    entries = {}
+    for name, model in models.items():
+        start = time.perf_counter()
+        try:
+            fitted = clone(model).fit(frame.iloc[train], targets[train])
+        except DubietyError as error:
+            raise type(error)(f"Candidate {name!r}: {error}") from error
+        seconds, posterior = time.perf_counter() - start, fitted.posterior_
+        loo = _in_own_units(fitted, frame.iloc[train], targets[train])
+        basis = filter(None, [posterior.results.get("structure"), posterior.notes["method"]])
+        unseen, truth = fitted.predict_dist(frame.iloc[test]), targets[test]
+        scores = metrics.scores(unseen, truth)
+        entries[name] = Entry(
+            posterior, seconds, unseen.log_prob(truth), scores, loo, " ".join(basis)
+        )
+    return Comparison(entries)
+
+
+def _in_own_units(model: BayesianEstimator, X: pd.DataFrame, y: np.ndarray) -> LeaveOneOut | None:
+    """Leave-one-out on the training rows. It and the evidence are moved off any log scale."""
+    rows = slice(None, None, len(y) // _LOO_ROWS + 1)
+    if not (logs := model.fitted_.target.get("logs")):
+        return leave_one_out(model.predict_dist(X.iloc[rows]), y[rows])
+    posterior, z = model.posterior_, np.log(y.astype(float) + logs.shift)
+    for key in {"log_evidence", "elbo"} & posterior.results.keys():
+        posterior.results[key] -= float(z.sum())
+    loo = leave_one_out(posterior.predictive(model.encode(X.iloc[rows]), torch.float64), z[rows])
+    jacobians = torch.from_numpy(z.reshape(len(y), -1)[rows].sum(1))
+    return loo and replace(loo, scores=loo.scores - jacobians)
 
 
 def held_out(y: np.ndarray, stratify: bool, folds: int | None, seed: int) -> list[np.ndarray]:

@@ -66,8 +66,7 @@ def percent(share: float) -> str:
 
 def diagnostics_of(model: BayesianEstimator) -> Any:
     """A sampler's diagnostics; `None` for any other method."""
-    found = model.posterior_.results.get("diagnostics")
-    return found if hasattr(found, "problems") else None
+    return model.posterior_.results.get("diagnostics")
 
 
 def _skill(evaluation: Evaluation, scores: Scores) -> Finding:
