@@ -18,6 +18,7 @@ from dubiety import metrics
 from dubiety.errors import InputError
 from dubiety.estimators import BayesianClassifier, BayesianEstimator, inspection
 from dubiety.predictive import Predictive
+from dubiety.sampling.diagnostics import Diagnostics
 from dubiety.tables import cells
 from dubiety.tables.columns import Category
 
@@ -176,7 +177,7 @@ def effect(
     return _finish(ax, name, _short(found.column.name, 32))
 
 
-def traces(diagnostics: Any, ax: Axes | None = None) -> Axes:
+def traces(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
     """The log joint of each chain, draw by draw, from a sampler's ``posterior.diagnostics``."""
     ax = _axes(ax)
     for i, chain in enumerate(_array(diagnostics.log_joint).T):

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from dubiety import metrics
 from dubiety.estimators import BayesianEstimator
 from dubiety.estimators.evaluation import BLIND, LINEAR, MODEL, Evaluation
+from dubiety.sampling.diagnostics import Diagnostics
 
 Scores = dict[str, dict[str, float]]
 GOOD, NOTE, CAUTION, BAD = "good", "note", "caution", "bad"
@@ -64,9 +64,10 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0.99 < share < 1 or 0 < share < 0.01 else f"{share:.0%}"
 
 
-def diagnostics_of(model: BayesianEstimator) -> Any:
+def diagnostics_of(model: BayesianEstimator) -> Diagnostics | None:
     """A sampler's diagnostics; `None` for any other method."""
-    return model.posterior_.results.get("diagnostics")
+    found = model.posterior_.results.get("diagnostics")
+    return found if isinstance(found, Diagnostics) else None
 
 
 def _skill(evaluation: Evaluation, scores: Scores) -> Finding:
