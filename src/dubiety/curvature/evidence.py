@@ -63,6 +63,7 @@ class Evidence:
         model, gaussian = self._conditional(), self.precision.inverse()
         layout = model.network.layout
         before, gradient = model.log_joint(self._state(self.weights))
+        gradient *= math.exp(-2 * self._shift)
         step = gaussian.solve([block.gather(layout, gradient) for block in gaussian.blocks])
         for share in (1, 1 / 4, 1 / 16, 1 / 64):
             trial = self.weights + share * gaussian.flat(layout, step)[0].to(self.weights)
@@ -71,7 +72,7 @@ class Evidence:
                 return gain
         return 0.0
 
-    def measure(self, advance: Advance = lambda _: None) -> None:
+    def measure(self, scheme: Scheme, advance: Advance = lambda _: None) -> None:
         """Give the network the weights, and find the residuals and the curvature there."""
         model, network = self.model, self.model.network
         network.assign(self.weights)
@@ -81,7 +82,7 @@ class Evidence:
             self._noise = Noise(model.likelihood, f, model.data.y)
             self.h = self._noise.at(self._shift)
         self._curvature, self._log_likelihood = measure(
-            model, self.scheme, self.h, self.generator, advance
+            model, scheme, self.h, self.generator, advance
         )
         self._squares, self._measured_at = self.scales.squares(model, self.weights), self._shift
         self.factorise()
@@ -110,7 +111,15 @@ class Evidence:
                 return
 
     def _conditional(self) -> Model:
-        return replace(self.model, prior=self.scales.density(self.model))
+        """The model whose mode the weights seek.
+
+        It has the noise at its own mode, and a prior that is stronger to the same effect as the
+        shift. A network that sets its own noise would otherwise learn to undo the shift.
+        """
+        stronger = self.scales.precisions * math.exp(2 * self._shift)
+        return replace(
+            self.model, prior=replace(self.scales, precisions=stronger).density(self.model)
+        )
 
     def _state(self, weights: Tensor) -> Tensor:
-        return torch.cat([weights, self.h])[None]
+        return torch.cat([weights, self._noise.at(0) if self._noise else self.h])[None]

@@ -3,6 +3,7 @@
 They act on stacks of matrices ``(groups, units, columns)``. A basis of `None` is the identity.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -107,11 +108,14 @@ class Damped:
 def _diagonalise(factor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     if factor.ndim == 2:
         return factor.clamp(min=0).to(dtype), None
-    # A sum in float32 has no further digits to find, and the symmetric eigenproblem is stable.
     size = factor.diagonal(0, 1, 2).amax(1, keepdim=True).clamp(min=1e-30)
-    try:
-        values, basis = torch.linalg.eigh(factor / size[..., None])
-    except torch.linalg.LinAlgError:
-        values, basis = torch.linalg.eigh(factor.double() / size[..., None])
-    values = values * size
-    return values.clamp(min=0).to(dtype), basis.to(dtype).contiguous()
+    scaled = factor / size[..., None]
+    scaled = scaled.where(scaled.abs() > torch.finfo(factor.dtype).eps ** 2, 0)
+    # A sum in float32 has no further digits to find, and float32 takes half the time. But LAPACK
+    # can fail in it, with or without an error, when dead units leave many rows near zero.
+    values = basis = scaled.new_tensor(torch.nan)
+    with suppress(torch.linalg.LinAlgError):
+        values, basis = torch.linalg.eigh(scaled)
+    if not (values.sum() + basis.sum()).isfinite():
+        values, basis = torch.linalg.eigh(scaled.double())
+    return (values * size).clamp(min=0).to(dtype), basis.to(dtype).contiguous()

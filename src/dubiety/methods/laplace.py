@@ -12,11 +12,18 @@ from dubiety.curvature.evidence import Evidence
 from dubiety.curvature.noise import is_plain
 from dubiety.curvature.structure import STRUCTURES, Scheme
 from dubiety.errors import InputError, require_count
-from dubiety.likelihoods import Bernoulli, Categorical
+from dubiety.likelihoods import Bernoulli, Categorical, Continuous
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
+from dubiety.network.linearisation import input_gradients, rows_at_once
 from dubiety.posteriors.linearised import Linearised
 from dubiety.storage import storable
+
+# Training: its least steps; its rounds, and the least steps of one; the first round's extra length,
+# in rounds; and how many of the last have the full curvature, where the others have Kronecker's.
+_STEPS, _ROUNDS, _ROUND_STEPS, _HEAD_START, _EXACT_ROUNDS = 6000, 20, 100, 2, 4
+# With at most this many weights, any curvature is cheap.
+_SMALL = 200
 
 
 @storable
@@ -83,19 +90,26 @@ class Laplace(Method):
 
     def _train(self, evidence: Evidence, run: Run) -> str:
         """Alternate between the weights and the hyperparameters."""
-        model = evidence.model
-        plan = optimize.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least=6000)
-        rounds = min(plan.steps, round(20 * run.effort**0.5)) if evidence.learns else 1
+        model, scheme = evidence.model, evidence.scheme
+        plan = optimize.Plan.for_model(model, run.effort, self.epochs, self.batch_size, _STEPS)
+        rounds = max(1, min(round(_ROUNDS * run.effort**0.5), plan.steps // _ROUND_STEPS))
+        rounds = rounds if evidence.learns else 1
+        small = model.network.size <= _SMALL
+        # The first round is longer: the evidence would prune what has not yet learned anything.
+        first, *rest = torch.arange(plan.steps).tensor_split(rounds + _HEAD_START)[_HEAD_START:]
+        lengths = [int(first[-1]) + 1 if rest else plan.steps, *map(len, rest)]
+        rough = scheme
+        if scheme.structure == "full" and not small:
+            rough = Scheme.for_model(model, "kronecker", None, run.effort)
         with run.progress("Training", plan.steps) as advance:
-            for steps in torch.arange(plan.steps).tensor_split(rounds):
-                evidence.train(replace(plan, steps=len(steps)), advance)
-                evidence.measure()
+            for number, steps in enumerate(lengths, 1):
+                evidence.train(replace(plan, steps=steps), advance)
+                evidence.measure(rough if number <= rounds - _EXACT_ROUNDS else scheme)
                 evidence.update()
-            # Cheap curvatures are followed to convergence, which a linear model reaches.
-            for left in range(2 if model.network.size > 100 else 30, -1, -1):
-                evidence.factorise()
+            # A small model is followed to convergence, which a linear one reaches.
+            for left in range(30 if small else 1, -1, -1):
                 gain = evidence.polish()
-                evidence.measure()
+                evidence.measure(scheme)
                 if not left or gain < 1e-9:
                     break
                 evidence.update()
@@ -107,7 +121,7 @@ def _tune(evidence: Evidence, run: Run) -> str:
     passes = 1 if is_plain(evidence.model.likelihood) else 3
     with run.progress("Measuring curvature", passes * len(evidence.model.data)) as advance:
         for _ in range(passes):
-            evidence.measure(advance)
+            evidence.measure(evidence.scheme, advance)
             evidence.maximise()
     return "none: the weights were given"
 
@@ -141,10 +155,13 @@ def _findings(evidence: Evidence) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _relevance(model: Model) -> Tensor | None:
-    """The size of each input's weights times its spread, as a share of the largest."""
-    first, x = model.network.structure.first, model.data.spread(1024).x
-    if first is None or first.weight not in model.network.layout.slots or not isinstance(x, Tensor):
+    """The outputs' typical slope along each input, times its spread, as a share of the largest."""
+    network = model.network
+    x = model.data.spread(max(16, min(256, rows_at_once(network)))).x
+    if network.structure.first is None or not isinstance(x, Tensor):
         return None
-    spread = x.reshape(len(x), -1).std(0, correction=0)
-    drive = model.network.tensors[first.weight].detach().norm(dim=0) * spread
+    means = model.data.y.shape[1] if isinstance(model.likelihood, Continuous) else None
+    slopes = input_gradients(network, x, means)
+    spread = model.data.spread(1 + 2**20 // x[0].numel()).x.std(0, correction=0)  # type: ignore[union-attr]
+    drive = (slopes.square().mean(0).sqrt() * spread).flatten()
     return drive / drive.max().clamp(min=torch.finfo(drive.dtype).tiny)

@@ -193,6 +193,17 @@ def outer(signals: Tensor, inputs: Tensor) -> Tensor:
     return torch.einsum("kgntu,gntc->knguc", signals, inputs)
 
 
+def input_gradients(network: Network, x: Tensor, outputs: int | None) -> Tensor:
+    """Each row's gradient, with respect to `x`, of a random sum of the first `outputs`."""
+    with _session(network, True):
+        x = x.detach().clone().requires_grad_()
+        output = _output(network, x.clone())[:, :outputs]
+        weights = randomness.normal(output.detach(), randomness.seeded(0, x.device)).sign()
+        output.backward(weights)
+        network.reference.module.zero_grad()
+    return torch.zeros_like(x) if x.grad is None else x.grad
+
+
 def tangents(network: Network, x: Inputs, changes: Mapping[str, Tensor]) -> Tensor:
     """``J @ change``, ``(S, N, O)``, for `changes` ``(S, *shape)`` to the named tensors."""
     smooth = _wants_gradients(x)

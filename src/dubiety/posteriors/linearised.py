@@ -61,7 +61,7 @@ class Linearised(Posterior):
 
     @property
     def relevance(self) -> Tensor:
-        """How strongly each input drives the first linear layer, as a share of the strongest."""
+        """How much the outputs move across each input's spread, as a share of the most."""
         return torch.as_tensor(self._result("relevance"))
 
     def covariance(self, x: Any) -> Tensor:
