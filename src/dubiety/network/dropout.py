@@ -1,0 +1,106 @@
+"""A network with its own dropout switched on, whether as modules or as functions."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from dubiety import budget, data, randomness
+from dubiety.data import Inputs
+from dubiety.network.network import Network
+from dubiety.network.reference import Reference
+
+_KINDS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+_SIGNATURES = {f: inspect.signature(f) for f in (getattr(functional, k) for k in _KINDS.split())}
+_PROBES = 8
+
+
+class _Forced(TorchFunctionMode):
+    """Drops whatever the `training` flag says; if `shared`, by one mask for all rows."""
+
+    def __init__(self, shared: bool) -> None:
+        super().__init__()
+        self._shared = shared
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _SIGNATURES:
+            return func(*args, **kwargs or {})
+        call = _SIGNATURES[func].bind(*args, **kwargs or {})
+        call.apply_defaults()
+        x, rate = call.args[:2]
+        return x * func(torch.ones_like(x[:1]), rate, True) if self._shared else func(x, rate, True)
+
+
+class _Dropping(Reference):
+    """Another view of a reference's module, in which dropout is on."""
+
+    def __init__(self, reference: Reference, shared: bool) -> None:
+        vars(self).update(vars(reference))
+        self._shared = shared
+        # A layer with buffers, such as BatchNorm or a spectral norm, would train them.
+        self._stateless = [m for m in self.module.modules() if not list(m.buffers(recurse=False))]
+
+    @contextmanager
+    def _dropout_mode(self) -> Iterator[None]:
+        with self._lock, _Forced(self._shared):
+            before = [layer.training for layer in self._stateless]
+            for layer in self._stateless:
+                layer.training = True  # attention and recurrent layers drop out of sight
+            try:
+                yield
+            finally:
+                for layer, training in zip(self._stateless, before, strict=True):
+                    layer.training = training
+
+
+def dropping(network: Network, *, shared: bool = False) -> Network:
+    """`network` with dropout on. Its masks come from the global generator, so borrow that."""
+    view = copy.copy(network)
+    view.reference, view._dense = _Dropping(network.reference, shared), None
+    return view
+
+
+def has_dropout(network: Network) -> bool:
+    """Whether anything is dropped."""
+    with randomness.borrowed(0, network.device):
+        before = _generator_state(network.device)
+        dropping(network).forward(network.weights[None], network.example)
+        return not torch.equal(before, _generator_state(network.device))
+
+
+def can_share_masks(network: Network, weights: Tensor) -> bool:
+    """Whether shared masks give what going row by row gives, at `weights` ``(D,)``."""
+    seeds = list(range(_PROBES))
+    together, apart = (
+        functions(network, weights, network.example, seeds, s) for s in (True, False)
+    )
+    return bool((together - apart).norm() <= 1e-3 * (apart - apart.mean(0)).norm())
+
+
+def functions(
+    network: Network, weights: Tensor, x: Inputs, seeds: list[int], shared: bool
+) -> Tensor:
+    """Outputs ``(S, N, O)``, where each seed gives every row the same masks."""
+    view, outputs = dropping(network, shared=shared), []
+    size = view.rows_at_once(1) if shared else 1
+    blocks = [data.take(x, rows) for rows in budget.spans(data.count(x), size)]
+    for seed in seeds:
+        parts = []
+        for block in blocks:
+            with randomness.borrowed(seed, network.device):
+                parts.append(view.forward(weights[None], block))
+        outputs.append(torch.cat(parts, 1))
+    return torch.cat(outputs)
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state

@@ -1,0 +1,94 @@
+"""A spike and a slab, both normal."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubiety.errors import InputError, require_positive
+from dubiety.families import LOG_ROOT_TWO_PI
+from dubiety.network import Layout
+from dubiety.priors.base import Density, NormalDensity, Prior
+
+# When the components are learned, their present values count for this many weights each.
+_INERTIA = 10.0
+
+
+@dataclass(frozen=True)
+class ScaleMixture(Prior):
+    """``pi N(0, wide**2) + (1 - pi) N(0, narrow**2)`` on every weight (Blundell et al. 2015).
+
+    With `learn`, the variational methods start from these values and fit all three, for each
+    tensor, to the evidence bound. Other methods keep them as they are.
+    """
+
+    pi: float = 0.5
+    wide: float = 1.0
+    narrow: float = math.exp(-6)
+    learn: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("pi", self.pi)
+        require_positive("narrow", self.narrow)
+        require_positive("wide", self.wide, above=self.narrow)
+        if self.pi >= 1:
+            raise InputError(f"pi is the wide component's share, below 1; got {self.pi}.")
+
+    def bind(self, layout: Layout, like: Tensor) -> "MixtureDensity":
+        parts = {slot.name: (self.pi, self.wide, self.narrow) for slot in layout}
+        return MixtureDensity(layout, parts, like.new_empty(0), self.learn)
+
+
+@dataclass(frozen=True, eq=False)
+class MixtureDensity:
+    """A scale mixture whose `parts` give each tensor's ``(pi, wide, narrow)``."""
+
+    layout: Layout
+    parts: dict[str, tuple[float, float, float]]
+    like: Tensor
+    learn: bool
+
+    def log_prob(self, weights: Tensor) -> Tensor:
+        total = weights.new_zeros(len(weights), dtype=torch.float64)
+        for slot in self.layout:
+            (pi, wide, narrow), w = self.parts[slot.name], weights[:, slot.span].double()
+            slab = math.log(pi / wide) - 0.5 * (w / wide).square()
+            spike = math.log((1 - pi) / narrow) - 0.5 * (w / narrow).square()
+            total += (slab.logaddexp(spike) - LOG_ROOT_TWO_PI).sum(1)
+        return total
+
+    def add_gradient(self, weights: Tensor, total: Tensor) -> None:
+        for slot in self.layout:
+            (_, wide, narrow), w = self.parts[slot.name], weights[:, slot.span]
+            precision = self._in_spike(slot.name, w).mul_(narrow**-2 - wide**-2).add_(wide**-2)
+            total[:, slot.span].addcmul_(w, precision, value=-1)
+
+    def steady(self) -> Density:
+        # The spike is a local mode for every weight, and would trap those that start in it.
+        precisions = [
+            self.like.new_full((s.size,), self.parts[s.name][1] ** -2) for s in self.layout
+        ]
+        return NormalDensity(torch.cat(precisions))
+
+    def refitted(self, weights: Tensor) -> "MixtureDensity":
+        """The mixture after one damped step of expectation-maximisation on draws ``(S, D)``."""
+        parts = {}
+        for slot in self.layout:
+            (pi, wide, narrow), w = self.parts[slot.name], weights[:, slot.span]
+            spike = self._in_spike(slot.name, w)
+            counts, scales = [], []
+            for share, scale in ((1 - spike, wide), (spike, narrow)):
+                counts.append(float(share.sum()) / len(w))
+                squares = float((share * w.square()).sum()) / len(w) + _INERTIA * scale**2
+                scales.append(math.sqrt(squares / (counts[-1] + _INERTIA)))
+            pi = (counts[0] + _INERTIA * pi) / (slot.size + _INERTIA)
+            parts[slot.name] = (min(max(pi, 1e-3), 1 - 1e-3), scales[0], scales[1])
+        return MixtureDensity(self.layout, parts, self.like, self.learn)
+
+    def _in_spike(self, name: str, weights: Tensor) -> Tensor:
+        """The probability that each of a tensor's `weights` comes from the narrow component."""
+        pi, wide, narrow = self.parts[name]
+        odds = weights.new_tensor(math.log((1 - pi) * wide / (pi * narrow)))
+        logit = torch.addcmul(odds, weights, weights, value=(wide**-2 - narrow**-2) / 2)
+        return logit.clamp_(min=-60).sigmoid_()  # clear of denormals, which are slow

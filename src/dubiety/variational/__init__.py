@@ -1,0 +1,1 @@
+"""Variational inference: families, objectives and learned priors, for one training loop."""

@@ -1,0 +1,107 @@
+"""Dropout on the input columns of weight matrices, with learned rates (Gal et al. 2017)."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from dubiety import optimize
+from dubiety.data import Data
+from dubiety.errors import InputError
+from dubiety.model import Model
+from dubiety.network import Layout
+from dubiety.progress import Progress
+from dubiety.variational.schedule import Schedule, temperature_for
+
+# The concrete distribution's temperature.
+_SOFTNESS = 0.1
+# The logits of the rates lie between these. They start lower for trained weights, which have not
+# learned to bear dropout.
+_LEAST, _MOST = -12.0, 0.0
+_FIRST, _FIRST_IF_TRAINED = -4.0, -9.0
+
+
+class Columns:
+    """The input columns of every matrix, numbered in a row. A convolution's are its channels."""
+
+    def __init__(self, layout: Layout, like: Tensor) -> None:
+        self.matrices = [slot for slot in layout if len(slot.shape) > 1]
+        if not self.matrices:
+            raise InputError("dropout needs dropout in the network, or a random weight matrix.")
+        widths = [slot.shape[1] for slot in self.matrices]
+        self.widths, self._sections = like.new_tensor(widths), widths
+        self.owner = torch.repeat_interleave(self.widths.long())  # each column's matrix
+
+    def views(self, states: Tensor) -> list[Tensor]:
+        """Each matrix of `states`, as ``(S, units, columns, positions)``."""
+        return [states[:, m.span].view(len(states), *m.shape[:2], -1) for m in self.matrices]
+
+    def scale(self, states: Tensor, factors: Tensor) -> Tensor:
+        """Multiply the columns of `states` in place by `factors` ``(S, columns)``."""
+        for matrix, part in zip(self.views(states), factors.split(self._sections, 1), strict=True):
+            matrix.mul_(part[:, None, :, None])
+        return states
+
+    def sums(self, states: Tensor) -> Tensor:
+        """The total ``(S, columns)`` of each column."""
+        return torch.cat([matrix.sum((1, 3)) for matrix in self.views(states)], 1)
+
+    def uniform(self, n: int, generator: torch.Generator) -> Tensor:
+        return self.widths.new_empty(n, len(self.owner)).uniform_(generator=generator)
+
+    def draw(self, weights: Tensor, rates: Tensor, n: int, generator: torch.Generator) -> Tensor:
+        """`n` copies of `weights`, with columns dropped and the rest scaled to keep the mean."""
+        rate = rates[self.owner]
+        return self.scale(weights.repeat(n, 1), (self.uniform(n, generator) >= rate) / (1 - rate))
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The gradient of ``E[log p(y, w)] + entropy * sum_columns log(rate / (1 - rate)) / 2``.
+
+    A position is a state, then each matrix's logit. Masks are relaxed to the concrete distribution.
+    The second term is the entropy of a normal with a mask's variance. The Bernoulli entropy of the
+    paper vanishes with the rate, and lets every rate fall to zero when training converges.
+    """
+
+    columns: Columns
+    draws: int
+    entropy: float
+    generator: torch.Generator
+
+    def gradient(self, model: Model, position: Tensor, batch: Data) -> Tensor:
+        columns = self.columns
+        state, logits = position.tensor_split([-len(columns.matrices)])
+        logit = logits.clamp_(_LEAST, _MOST)[columns.owner]
+        gap = columns.uniform(self.draws, self.generator).logit_(1e-7).sub_(logit)
+        kept = gap.div_(_SOFTNESS).clamp_(-30, 30).sigmoid_()
+        factors = kept * logit.exp().add_(1)  # divided by 1 - rate
+        states = columns.scale(state.repeat(self.draws, 1), factors)
+        pull = model.gradient(states, batch)
+        by_log_factor = columns.sums(states.mul_(pull))
+        by_logit = by_log_factor.mul_(kept.sub_(1).div_(_SOFTNESS).add_(logit.sigmoid())).mean(0)
+        by_logits = (self.entropy / 2 * columns.widths).index_add_(0, columns.owner, by_logit)
+        return torch.cat([columns.scale(pull, factors).mean(0), by_logits])
+
+
+def train(
+    model: Model, schedule: Schedule, generator: torch.Generator, progress: Progress
+) -> tuple[Tensor, Tensor]:
+    """A state, and a dropout rate for each matrix."""
+    start, plan = model.start(1, generator)[0], schedule.plan
+    columns = Columns(model.network.layout, start)
+    entropy = temperature_for(model, len(columns.owner)) / schedule.temperature
+    bound = Bound(columns, schedule.draws, entropy, generator)
+    logits = torch.full_like(columns.widths, _FIRST_IF_TRAINED if model.pretrained else _FIRST)
+    steps = count(-schedule.steady_steps)
+    rates = torch.cat([schedule.rates(model, start), torch.full_like(logits, 0.02)])
+    early, late = (schedule.objective(model.steady(noise=level)) for level in (True, False))
+
+    def gradient(positions: Tensor, batch: Data) -> Tensor:
+        return bound.gradient(early if next(steps) < 0 else late, positions[0], batch)[None]
+
+    with progress("Training", plan.steps) as advance:
+        position = torch.cat([start, logits])[None]
+        position = optimize.ascend(model, gradient, position, rates, plan, generator, advance)[0]
+    return position[: len(start)], position[len(start) :].clamp(_LEAST, _MOST).sigmoid()

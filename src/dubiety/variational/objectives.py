@@ -1,0 +1,124 @@
+"""Changes to the data term of the bound, each in the form of a likelihood that wraps another."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from scipy import special
+from torch import Tensor
+
+from dubiety.families import Family
+from dubiety.likelihoods import Gaussian, Likelihood
+from dubiety.likelihoods.base import differentiate
+from dubiety.model import Model
+from dubiety.variational.noise import Noise
+
+# The broad Gamma prior of a noise precision, in units of the targets' spread.
+_SHAPE, _RATE = 1e-2, 1e-6
+# The share of the way to its optimum that the noise's factor moves in a step.
+_DAMPING = 0.05
+
+
+def with_likelihood(model: Model, likelihood: Likelihood) -> Model:
+    return replace(model, predictor=replace(model.predictor, likelihood=likelihood))
+
+
+@dataclass(frozen=True)
+class _Wrapper(Likelihood):
+    inner: Likelihood
+
+    def given(self, f: Tensor, h: Tensor) -> Family:
+        return self.inner.given(f, h)
+
+    def prior_gradient(self, h: Tensor) -> Tensor:
+        return self.inner.prior_gradient(h)
+
+
+@dataclass(frozen=True)
+class Tilted(_Wrapper):
+    """Replaces each row's ``E log p(y | w)`` by ``log E[p(y | w)**alpha] / alpha``.
+
+    The expectation is over the stack, so each draw's gradient counts in proportion to its
+    ``p**alpha`` for that row.
+    """
+
+    alpha: float
+
+    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        def weighted(f: Tensor, h: Tensor) -> Tensor:
+            rows = self.given(f, h).log_prob(y).sum(2)
+            return rows * (self.alpha * rows.detach()).softmax(0).mul_(len(rows))
+
+        by_f, by_h = differentiate(weighted, f, h)
+        return by_f, by_h
+
+
+@dataclass(frozen=True)
+class Tempered(_Wrapper):
+    """Makes the data count ``1 / temperature`` times for the weights, and once for the noise."""
+
+    temperature: float
+
+    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        by_f, by_h = self.inner.gradient(f, y, h)
+        return by_f if self.temperature == 1 else by_f / self.temperature, by_h
+
+
+@dataclass(frozen=True)
+class Signed(_Wrapper):
+    """Gives each row's gradient a random sign."""
+
+    noise: Noise
+
+    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        by_f, by_h = self.inner.gradient(f, y, h)
+        return by_f * self.noise(len(f), len(y), 1).sign(), by_h
+
+
+class GammaNoise(Likelihood):
+    """Normal noise whose precision has a Gamma prior and a free-form factor, also a Gamma.
+
+    As in Barber and Bishop (1998), the weights see the expected precision, and the factor's rate
+    follows half the expected sum of squared errors. It leaves the state no hyperparameters.
+    """
+
+    def __init__(self, model: Model, level: Tensor) -> None:
+        self._inner, self._rows = model.likelihood, len(model.data)
+        self._count = model.data.y.numel() / len(level)
+        self.shape = _SHAPE + self._count / 2
+        self.rate = self.shape * (2 * level).exp()
+
+    @staticmethod
+    def suits(likelihood: Likelihood) -> bool:
+        return (
+            isinstance(likelihood, Gaussian)
+            and likelihood.std is None
+            and likelihood.noise_prior is None
+        )
+
+    def given(self, f: Tensor, h: Tensor) -> Family:
+        return self._inner.given(f, self._level(len(f)))
+
+    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        by_f, by_level = self._inner.gradient(f, y, self._level(len(f)))
+        # The gradient by the log noise level is precision * squared errors - count.
+        scaled = (by_level.mean(0) * (self._rows / len(y)) + self._count).clamp_(min=0)
+        self.rate = self.rate.lerp(_RATE + scaled * self.rate / (2 * self.shape), _DAMPING)
+        return by_f, h
+
+    def log_prior(self, h: Tensor) -> Tensor:
+        """What the factor adds to the bound, beyond the likelihood at its expected precision."""
+        a, b = self.shape, self.rate.double()
+        divergence = (a - _SHAPE) * special.digamma(a) - math.lgamma(a) + math.lgamma(_SHAPE)
+        divergence = _SHAPE * (b / _RATE).log() + a * (_RATE - b) / b + divergence
+        jensen = self._count / 2 * (special.digamma(a) - math.log(a))
+        return (jensen - divergence).sum().expand(len(h))
+
+    def levels(self, n: int) -> Tensor:
+        """`n` evenly spaced quantiles ``(n, H)`` of the log noise levels."""
+        middles = (torch.arange(n, dtype=torch.float64, device="cpu") + 0.5) / n
+        unit = torch.as_tensor(special.gammaincinv(self.shape, middles.numpy()))
+        return 0.5 * (self.rate / unit.to(self.rate)[:, None]).log()
+
+    def _level(self, stack: int) -> Tensor:
+        return (self.rate / self.shape).log_().mul_(0.5).expand(stack, -1)

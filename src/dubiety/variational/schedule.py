@@ -1,0 +1,103 @@
+"""What the variational methods choose for themselves: length, draws, step sizes, temperature."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubiety import optimize
+from dubiety.errors import require_count, require_positive
+from dubiety.likelihoods import Likelihood
+from dubiety.model import Model
+from dubiety.variational.objectives import Tempered, Tilted, with_likelihood
+
+# Each independent source of noise costs up to half a nat of fit, so many of them drown the data.
+# Tempering holds their cost to that of so many sources for each row, or, where the means are free
+# to make room for the noise, of so many in all.
+_SOURCES_PER_ROW, _SOURCES = 0.2, 10_000
+
+
+def require_valid(samples: int | None, temperature: float | None, fewest: int = 1) -> None:
+    """Refuse the options that a schedule cannot take."""
+    if samples is not None:
+        require_count("samples", samples, fewest)
+    if temperature is not None:
+        require_positive("temperature", temperature)
+
+
+def stacks_cheaply(model: Model) -> bool:
+    """Whether several draws cost little more than one."""
+    return model.network.path == "dense kernel"
+
+
+def temperature_for(model: Model, sources: int) -> float:
+    """The weight of the divergence from the prior, for so many independent `sources` of noise."""
+    affordable = max(_SOURCES_PER_ROW * len(model.data), 0 if model.pretrained else _SOURCES)
+    return min(1, affordable / sources)
+
+
+def magnitudes(model: Model, state: Tensor) -> Tensor:
+    """A typical size for each entry of a `state`: its tensor's root mean square."""
+    sizes = torch.ones_like(state)
+    for slot in model.network.layout:
+        size = float(state[slot.span].square().mean().sqrt())
+        sizes[slot.span] = size or 0.1 / math.sqrt(slot.fan_in)
+    return sizes
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One run of training. A positive `alpha` tilts its data term."""
+
+    plan: optimize.Plan
+    draws: int  # in each step
+    temperature: float
+    steady_steps: int  # for which the prior keeps its first scales, and the noise is level
+    alpha: float = 0.0
+
+    @classmethod
+    def for_model(
+        cls,
+        model: Model,
+        effort: float,
+        epochs: int | None,
+        batch_size: int | None,
+        samples: int | None = None,
+        temperature: float | None = None,
+    ) -> "Schedule":
+        """The user's choices, completed."""
+        size, cheap = model.network.size, stacks_cheaply(model)
+        batch_size = batch_size or (256 if len(model.data) <= 256 else None)
+        if model.pretrained:
+            plan = optimize.Plan.for_model(model, effort / 8, epochs, batch_size, 8000)
+        else:  # scales settle more slowly than a mode does
+            plan = optimize.Plan.for_model(
+                model, effort, epochs, batch_size, 4000 if cheap else 2000
+            )
+        draws = 2 * min(4, math.ceil(2e5 / (size * plan.batch_size))) if cheap else 1
+        steady = 0 if model.pretrained else plan.steps // 5
+        return cls(plan, samples or draws, temperature or temperature_for(model, size), steady)
+
+    def rates(self, model: Model, state: Tensor) -> Tensor:
+        """Step sizes for a state's entries. Trained weights move gently, the more so if many."""
+        rates, size = optimize.rates_for(model, state[None]), model.network.size
+        if model.pretrained:
+            gentle = 2e-3 * temperature_for(model, size) * magnitudes(model, state)
+            rates[:size] = rates.minimum(gentle)[:size]
+        return rates
+
+    def objective(self, model: Model) -> Model:
+        """`model` with the data term that is climbed."""
+        likelihood: Likelihood = model.likelihood
+        if self.alpha:
+            likelihood = Tilted(likelihood, self.alpha)
+        return with_likelihood(model, Tempered(likelihood, self.temperature))
+
+    def notes(self) -> dict[str, str]:
+        notes = {"training": str(self.plan)}
+        if self.temperature != 1:
+            notes["temperature"] = (
+                f"{self.temperature:.2g}, the weight of the prior against the data"
+            )
+        return notes
