@@ -33,6 +33,7 @@ class AlphaDivergence(Method):
     """
 
     name = "alpha"
+    table_noise = "heteroscedastic"
     alpha: float = 0.5
     _: KW_ONLY
     epochs: int | None = None

@@ -66,14 +66,14 @@ class Local:
 
         After the block, the yielded tensor holds the gradient with respect to `variance`.
         """
-        leaves = {
+        leaves: dict[nn.Module, Tensor] = {
             layer: variance[slot.span].view(slot.shape).detach().requires_grad_()
             for layer, slot in self._layers.items()
         }
         drawn: dict[nn.Module, Tensor] = {}  # kept, because a checkpointed layer runs twice
 
         def perturb(layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-            (x,) = (*args, *kwargs.values())
+            x = args[0] if args else kwargs["input"]
             if layer not in drawn:
                 drawn[layer] = noise(*output.shape)
             spread = functional.linear(x.square(), leaves[layer]).add_(1e-24).sqrt()

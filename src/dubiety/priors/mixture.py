@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -59,24 +60,20 @@ class MixtureDensity:
         return total
 
     def add_gradient(self, weights: Tensor, total: Tensor) -> None:
-        for slot in self.layout:
-            (_, wide, narrow), w = self.parts[slot.name], weights[:, slot.span]
-            precision = self._in_spike(slot.name, w).mul_(narrow**-2 - wide**-2).add_(wide**-2)
-            total[:, slot.span].addcmul_(w, precision, value=-1)
+        _, slab, excess = self._terms
+        precision = self._in_spike(weights).mul_(excess).add_(slab)
+        total.addcmul_(weights, precision, value=-1)
 
     def steady(self) -> Density:
         # The spike is a local mode for every weight, and would trap those that start in it.
-        precisions = [
-            self.like.new_full((s.size,), self.parts[s.name][1] ** -2) for s in self.layout
-        ]
-        return NormalDensity(torch.cat(precisions))
+        return NormalDensity(self._terms[1])
 
     def refitted(self, weights: Tensor) -> "MixtureDensity":
         """The mixture after one damped step of expectation-maximisation on draws ``(S, D)``."""
-        parts = {}
+        parts, in_spike = {}, self._in_spike(weights)
         for slot in self.layout:
             (pi, wide, narrow), w = self.parts[slot.name], weights[:, slot.span]
-            spike = self._in_spike(slot.name, w)
+            spike = in_spike[:, slot.span]
             counts, scales = [], []
             for share, scale in ((1 - spike, wide), (spike, narrow)):
                 counts.append(float(share.sum()) / len(w))
@@ -86,9 +83,18 @@ class MixtureDensity:
             parts[slot.name] = (min(max(pi, 1e-3), 1 - 1e-3), scales[0], scales[1])
         return MixtureDensity(self.layout, parts, self.like, self.learn)
 
-    def _in_spike(self, name: str, weights: Tensor) -> Tensor:
-        """The probability that each of a tensor's `weights` comes from the narrow component."""
-        pi, wide, narrow = self.parts[name]
-        odds = weights.new_tensor(math.log((1 - pi) * wide / (pi * narrow)))
-        logit = torch.addcmul(odds, weights, weights, value=(wide**-2 - narrow**-2) / 2)
+    @cached_property
+    def _terms(self) -> Tensor:
+        """For each weight: the spike's log odds at 0, the slab's precision, the spike's excess."""
+        terms = self.like.new_empty(3, self.layout.size)
+        for slot in self.layout:
+            pi, wide, narrow = self.parts[slot.name]
+            odds = math.log((1 - pi) * wide / (pi * narrow))
+            terms[:, slot.span] = terms.new_tensor([[odds], [wide**-2], [narrow**-2 - wide**-2]])
+        return terms
+
+    def _in_spike(self, weights: Tensor) -> Tensor:
+        """The probability that each weight comes from the narrow component."""
+        odds, _, excess = self._terms
+        logit = torch.addcmul(odds, weights.square(), excess, value=-0.5)
         return logit.clamp_(min=-60).sigmoid_()  # clear of denormals, which are slow

@@ -73,7 +73,7 @@ class Schedule:
             plan = optimize.Plan.for_model(model, effort / 8, epochs, batch_size, 8000)
         else:  # scales settle more slowly than a mode does
             plan = optimize.Plan.for_model(
-                model, effort, epochs, batch_size, 4000 if cheap else 2000
+                model, effort, epochs, batch_size, 3000 if cheap else 2000
             )
         draws = 2 * min(4, math.ceil(2e5 / (size * plan.batch_size))) if cheap else 1
         steady = 0 if model.pretrained else plan.steps // 5
