@@ -78,7 +78,7 @@ def checked(value: Any, name: str) -> Tensor:
     tensor = as_tensor(value, name)
     if tensor.ndim == 0 or len(tensor) == 0:
         raise InputError(f"{name} has no rows.")
-    if not tensor.isfinite().all():
+    if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quicker
         row, *column = (~tensor.isfinite()).nonzero()[0].tolist()
         kind = "NaN (a missing value)" if tensor[(row, *column)].isnan() else "infinity"
         place = f"row {row}" + (f", column {', '.join(map(str, column))}" if column else "")

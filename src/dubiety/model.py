@@ -14,7 +14,8 @@ from dubiety.families import Family, LocationScale
 from dubiety.likelihoods import Continuous, Likelihood, Poisson
 from dubiety.network import Network
 from dubiety.priors import Hierarchical, Prior
-from dubiety.priors.base import Density
+from dubiety.priors.base import Density, NormalDensity
+from dubiety.priors.hierarchical import GroupDensity
 from dubiety.units import Units
 
 
@@ -114,7 +115,11 @@ class Model:
         """The model to optimise: fixed prior scales and, with `noise`, a constant noise level."""
         likelihood = self.likelihood.steady() if noise else self.likelihood
         predictor = replace(self.predictor, likelihood=likelihood)
-        return replace(self, predictor=predictor, prior=self.prior.steady())
+        prior, learned = self.prior.steady(), isinstance(self.prior, GroupDensity)
+        if learned and isinstance(prior, NormalDensity) and not isinstance(likelihood, Continuous):
+            # With no noise level to shrink, few rows would leave the best mode at zero.
+            prior = NormalDensity(prior.precision * min(1, len(self.data) / 1000))
+        return replace(self, predictor=predictor, prior=prior)
 
     def start(self, stack: int, generator: torch.Generator) -> Tensor:
         """States to begin from: the trained weights, or else independent random ones."""

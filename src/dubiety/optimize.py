@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numba
@@ -15,6 +16,7 @@ from dubiety.data import Data
 from dubiety.errors import NumericalError
 from dubiety.likelihoods import Continuous
 from dubiety.model import Model
+from dubiety.priors.base import NormalDensity
 from dubiety.progress import Advance
 from dubiety.vectormath import compilable
 
@@ -120,6 +122,25 @@ def rates_for(model: Model, states: Tensor) -> Tensor:
     return rates
 
 
+def train(
+    model: Model, states: Tensor, plan: Plan, generator: torch.Generator, advance: Advance
+) -> Tensor:
+    """Climb the log joint of a steady model, from random `states`.
+
+    With few rows, a normal prior would pull a deep network to zero before it had learned
+    anything, and zero is a mode. So the prior is faint for the first third of the steps.
+    """
+    faint, steps = model, count()
+    if isinstance(model.prior, NormalDensity) and len(model.data) < 1000:
+        precision = model.prior.precision * (len(model.data) / 1000) ** 2
+        faint = replace(model, prior=NormalDensity(precision))
+
+    def gradient(position: Tensor, batch: Data) -> Tensor:
+        return (faint if 3 * next(steps) < plan.steps else model).gradient(position, batch)
+
+    return ascend(model, gradient, states, rates_for(model, states), plan, generator, advance)
+
+
 def find_modes(
     model: Model,
     stack: int,
@@ -138,14 +159,13 @@ def find_modes(
     if model.pretrained:
         advance(plan.steps)
         return _with_fitted_hyperparameters(model, states, generator)
-    rates = rates_for(model, states)
-    stages = [model.steady()]
-    if polish and isinstance(model.likelihood, Continuous) and model.likelihood.varies:
-        stages.append(model.steady(noise=False))
-        plan = replace(plan, steps=-(-plan.steps // 2))
-    for stage in stages:
-        states = ascend(stage, stage.gradient, states, rates, plan, generator, advance)
-    return states
+    if not (polish and isinstance(model.likelihood, Continuous) and model.likelihood.varies):
+        return train(model.steady(), states, plan, generator, advance)
+    half, varying = replace(plan, steps=-(-plan.steps // 2)), model.steady(noise=False)
+    states = train(model.steady(), states, half, generator, advance)
+    return ascend(
+        varying, varying.gradient, states, rates_for(model, states), half, generator, advance
+    )
 
 
 def _with_fitted_hyperparameters(

@@ -35,3 +35,10 @@ def test_a_pretrained_noise_head_is_not_counted_twice():
     data = x, x + 0.1 * torch.randn_like(x)
     p = dubiety.fit(net, data, "heteroscedastic", method="map", pretrained=True).predict(x)
     assert (p.std / 0.1 - 1).abs().max() < 0.05
+
+
+def test_a_deep_network_does_not_collapse_on_few_rows():
+    x = torch.randn(50, 2)
+    y = 3 * x[:, 0] + 20 * (x[:, 1] > 0) + torch.randn(50)
+    assert dubiety.BayesianRegressor("map").fit(x, y).score(x, y) > 0.95
+    assert dubiety.BayesianClassifier("map").fit(x, y > 10).score(x, y > 10) > 0.95

@@ -12,7 +12,9 @@ from dubiety.mcmc import microcanonical
 from dubiety.mcmc.microcanonical import STEPS
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
-from dubiety.posteriors import Samples
+from dubiety.posteriors.chains import MarkovChains
+from dubiety.sampling import starts
+from dubiety.sampling.diagnostics import Diagnostics
 from dubiety.storage import storable
 
 
@@ -47,7 +49,7 @@ class MCLMC(Method):
         if self.tolerance is not None:
             require_positive("tolerance", self.tolerance)
 
-    def fit(self, model: Model, run: Run) -> Samples:
+    def fit(self, model: Model, run: Run) -> MarkovChains:
         size = model.network.size
         # Dear steps are fewer. A small model can be sampled nearly exactly, and is.
         length = run.effort * min(3400, max(400, 7.5e6 / math.sqrt(size * len(model.data))))
@@ -63,7 +65,7 @@ class MCLMC(Method):
         with run.progress("Sampling", plan.steps + warmup + draws * thinning) as advance:
             chains = microcanonical.sample(
                 model,
-                optimize.find_modes(model, self.chains, plan, run.generator, advance),
+                starts.trained(model, self.chains, plan, run.generator, advance),
                 warmup=warmup,
                 draws=draws,
                 thinning=thinning,
@@ -76,8 +78,9 @@ class MCLMC(Method):
             "sampling": f"{self.chains} local chains; each took {warmup:,} tuning steps, then "
             f"{draws:,} draws {thinning:,} steps apart",
         }
-        diagnostics = {"step_size": chains.step_size, "divergent": chains.divergent}
-        return Samples(
+        diagnostics = Diagnostics.of(model, chains, local=True)  # before the noise is pooled
+        notes["diagnostics"] = diagnostics.verdict
+        return MarkovChains(
             predictor=model.predictor,
             states=_with_pooled_noise(model, chains.draws),
             notes=notes,

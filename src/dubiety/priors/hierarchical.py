@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numba
@@ -59,11 +60,13 @@ class GroupDensity:
         self.sizes = group.bincount().to(variance)
         # Twice the shape and rate of each precision's Gamma, the former given the weights.
         self._shapes, self._rates = 2 * shape + self.sizes, 2 * shape * variance
-        if compilable(variance):
-            self._compiled = (_runs(group.numpy()), self._rates.numpy(), self._shapes.numpy())
         a, posterior_a = shape, self._shapes.double() / 2
         terms = posterior_a.lgamma() - math.lgamma(a) + a * self._rates.double().log()
         self._constant = float(terms.sum()) - 0.5 * len(group) * math.log(math.pi)
+
+    @cached_property
+    def _compiled(self) -> tuple[np.ndarray, ...]:
+        return _runs(self.group.numpy()), self._rates.numpy(), self._shapes.numpy()
 
     def precisions(self, weights: Tensor) -> Tensor:
         """Each group's expected precision ``(S, G)``, given the weights."""
@@ -92,9 +95,13 @@ class GroupDensity:
 
 
 def _runs(group: np.ndarray) -> np.ndarray:
-    """Rows of (start, stop, group) for each stretch of weights in one group."""
+    """Rows of (start, stop, group, rises): stretches in one group, or each in the next group."""
     starts = np.flatnonzero(np.diff(group, prepend=-1))
-    return np.stack([starts, [*starts[1:], len(group)], group[starts]], 1).astype(np.uint64)
+    alone = np.diff(starts, append=len(group)) == 1
+    begins = np.append(True, ~(alone[1:] & alone[:-1] & (np.diff(group[starts]) == 1)))
+    starts, rises = starts[begins], alone[begins]
+    stops = np.append(starts[1:], len(group))
+    return np.stack([starts, stops, group[starts], rises], 1).astype(np.uint64)
 
 
 # The two loops below stand in for torch's scatter and gather, which take five times as long.
@@ -107,7 +114,11 @@ def _spreads(weights: Any, runs: Any, rates: Any) -> Any:
     spreads = np.empty((len(weights), len(rates)))
     for s in range(len(weights)):
         w, spreads[s] = np.ascontiguousarray(weights[s]), rates
-        for start, stop, group in runs:
+        for start, stop, group, rises in runs:
+            if rises:
+                for i in range(stop - start):
+                    spreads[s, group + i] += w[start + i] * w[start + i]
+                continue
             squares = w.dtype.type(0)
             for i in range(start, stop):
                 squares += w[i] * w[i]
@@ -120,7 +131,11 @@ def _add_group_gradient(weights: Any, total: Any, runs: Any, rates: Any, shapes:
     precisions = (shapes / _spreads(weights, runs, rates)).astype(weights.dtype)
     for s in range(len(weights)):
         w, g = np.ascontiguousarray(weights[s]), np.ascontiguousarray(total[s])
-        for start, stop, group in runs:
+        for start, stop, group, rises in runs:
+            if rises:
+                for i in range(stop - start):
+                    g[start + i] -= precisions[s, group + i] * w[start + i]
+                continue
             each = precisions[s, group]
             for i in range(start, stop):
                 g[i] -= each * w[i]
