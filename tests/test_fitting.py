@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dubiety
 from dubiety import DubietyError, likelihoods, metrics, priors
-from dubiety.methods import MAP, MCLMC
+from dubiety.methods import MAP, MCLMC, SGHMC, Laplace
 
 
 class TwoInputs(nn.Module):
@@ -287,3 +287,14 @@ def test_large_counts():
     y = torch.poisson((11 + 0.1 * x[:, 0]).exp())
     p = dubiety.fit(nn.Linear(1, 1), (x, y), "poisson").predict(torch.zeros(1, 1))
     assert (p.epistemic_std / p.mean).item() == pytest.approx(float(y.sum()) ** -0.5, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "pretrained", "expected"),
+    [(100, False, MCLMC), (100, True, MCLMC), (5000, True, Laplace), (50_000, False, SGHMC)],
+)
+def test_auto_chooses_by_size(monkeypatch, rows, pretrained, expected):
+    monkeypatch.setattr(expected, "fit", lambda self, model, run: MAP(epochs=1).fit(model, run))
+    posterior = dubiety.fit(mlp(1, 100, 100, 1), sine(rows), "gaussian", pretrained=pretrained)
+    assert posterior.notes["method"] == expected.name
+    assert "why" in posterior.summary()

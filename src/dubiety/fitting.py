@@ -11,7 +11,7 @@ from dubiety import likelihoods, methods, priors, randomness
 from dubiety.data import as_data
 from dubiety.errors import InputError
 from dubiety.likelihoods import Likelihood
-from dubiety.methods import MAP, MCLMC, Method
+from dubiety.methods import MAP, MCLMC, SGHMC, Laplace, Method
 from dubiety.methods.base import Run
 from dubiety.model import Model
 from dubiety.posteriors import Posterior
@@ -19,6 +19,8 @@ from dubiety.priors import Prior
 from dubiety.progress import Progress
 
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
+# Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
+_SAMPLING_WORK, _TRAINED_WORK = 3e8, 2e7
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
 
@@ -98,7 +100,13 @@ def resolve_method(method: str | Method) -> Method | None:
 
 
 def _choose(model: Model) -> tuple[Method, str]:
-    return MCLMC(), "sampling on all rows at once is the most accurate method"
+    """The most accurate method that ends in sensible time, and the reason."""
+    work = len(model.data) * model.network.work_per_row
+    if model.pretrained and work > _TRAINED_WORK:
+        return Laplace(), "a trained network of this size is best left at its mode"
+    if work > _SAMPLING_WORK:
+        return SGHMC(), "with this many rows and weights, sampling has to use minibatches"
+    return MCLMC(), "the problem is small enough to sample on all rows, which is most accurate"
 
 
 def _train_the_rest(model: Model, names: list[str], prior: Prior, run: Run) -> Model:

@@ -98,6 +98,12 @@ class Network:
     def path(self) -> str:
         return "dense kernel" if self._dense else "autograd"
 
+    @property
+    def work_per_row(self) -> int:
+        """Roughly the time that a row takes, in multiply-adds on the dense kernel."""
+        weights = sum(tensor.numel() for tensor in self.tensors.values())
+        return weights if self._dense else 4 * weights + 100 * self.structure.values_per_row
+
     def assign(self, weights: Tensor) -> None:
         """Make `weights` ``(D,)`` the ones that the private module holds."""
         for name, tensor in self.layout.unflatten(weights).items():
