@@ -53,6 +53,8 @@ class MCLMC(Method):
         size = model.network.size
         # Dear steps are fewer. A small model can be sampled nearly exactly, and is.
         length = run.effort * min(3400, max(400, 7.5e6 / math.sqrt(size * len(model.data))))
+        if size > len(model.data):  # the warm start then overfits, and takes this long to forget
+            length = max(length, 800)
         warmup = STEPS * math.ceil((self.warmup or length / 2) / STEPS)
         draws = self.draws or math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
         thinning = STEPS * max(1, round((self.thinning or length / 2 / draws) / STEPS))
