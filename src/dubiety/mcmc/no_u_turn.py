@@ -53,6 +53,7 @@ class _Tree:
         self.momentum = randomness.normal(start.position, generator)
         self.energy = energy(start, self.momentum)
         self.tip = self.candidate = start
+        self.log_weight = torch.zeros_like(self.energy)  # of the half that is being grown
         self.alive = torch.ones_like(self.energy, dtype=torch.bool)
         self.divergent = ~self.alive
         self.errors: list[Tensor] = []  # of each leaf; NaN for a chain that had stopped

@@ -7,6 +7,7 @@ from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors import Samples
 from dubiety.priors.base import NormalDensity
+from dubiety.priors.hierarchical import GroupDensity
 from dubiety.sampling import members, starts
 from dubiety.storage import storable
 
@@ -55,6 +56,9 @@ class Ensemble(Method):
             prior = members.Anchored(
                 prior, spread * randomness.normal(spread, run.generator, self.members)
             )
+        elif isinstance(prior, NormalDensity) and isinstance(model.prior, GroupDensity):
+            # With few rows and honest noise, the mode of a deep network is zero.
+            prior = NormalDensity(prior.precision * min(1, len(model.data) / 1000) ** 2)
         with run.progress("Training", plan.steps) as advance:
             states = members.train(model, prior, start, rates, plan, run.generator, advance)
         kind = "anchored" if isinstance(prior, members.Anchored) else "plain"

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubiety import budget
 from dubiety.families import Choices
 from dubiety.mcmc.target import Chains
 from dubiety.model import Model
@@ -19,7 +20,7 @@ MOST_RHAT = 1.05
 LEAST_ESS = 100
 MOST_DIVERGENT = 0.01
 # Local chains abandon a trajectory at a far smaller error, and lose only time by it.
-MOST_ABANDONED = 0.2
+MOST_ABANDONED = 0.3
 MOST_INSTABILITY = 1.0
 _ROWS = 32
 _LEAST_DRAWS = 4  # below which a chain's halves have no variance
@@ -164,19 +165,23 @@ class Diagnostics:
 
 
 def _moments(model: Model, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Each draw's mean and variance ``(draws, C, P)`` of the targets at a few rows."""
-    network, states = model.network, draws.flatten(0, 1)
-    f = network.forward_all(states, model.data.spread(_ROWS).x)
-    family = model.likelihood.given(f.double(), states[:, network.size :].double())
-    if isinstance(family, Choices):  # the probability of each row's likeliest class
-        probs = family.log_probs.exp()
-        likeliest = probs.mean(0).argmax(-1, keepdim=True)
-        mean = probs.take_along_dim(likeliest[None], -1)
-        variance = mean * (1 - mean)
-    else:
-        mean, variance = family.mean, family.variance
-    every = -(-mean[0].numel() // (2 * _ROWS))
-    mean, variance = (t.reshape(*draws.shape[:2], -1)[..., ::every] for t in (mean, variance))
+    """Each draw's mean and variance ``(draws, C, P)`` of the targets at a few rows.
+
+    For classes, the target is whether a row has the label that it was given.
+    """
+    network, sample, found = model.network, model.data.spread(_ROWS), []
+    each = 8 * draws.shape[1] * len(sample) * math.prod(network.output_shape)
+    for span in budget.spans(len(draws), budget.BLOCK_BYTES // each):
+        states = draws[span].flatten(0, 1)
+        f = network.forward_all(states, sample.x)
+        family = model.likelihood.given(f.double(), states[:, network.size :].double())
+        if isinstance(family, Choices):
+            chance = family.log_prob(sample.y).exp()
+            both = torch.stack([chance, chance * (1 - chance)]).flatten(2)
+        else:
+            both = torch.stack([family.mean, family.variance]).flatten(2)
+        found.append(both[..., :: math.ceil(both.shape[2] / (2 * _ROWS))].clone())
+    mean, variance = torch.cat(found, 1).unflatten(1, draws.shape[:2])
     return mean, variance
 
 

@@ -177,10 +177,11 @@ class Minibatch:
         else:
             schedule = Schedule.cyclical(warmup, steps, draws, cycles)
         with run.progress("Sampling", plan.steps + len(schedule.shares)) as advance:
+            start = starts.trained(model, chains, plan, run.generator, advance)
             result = stochastic.sample(
                 dynamics,
-                noisy(model, plan.batch_size, run.generator),
-                starts.trained(model, chains, plan, run.generator, advance),
+                noisy(model, start, plan.batch_size, run.generator),
+                start,
                 schedule,
                 preconditioned=self.preconditioned,
                 step_size=self.step_size,
@@ -196,7 +197,9 @@ class Minibatch:
         return _outcome(model, result, diagnostics, plan, text)
 
 
-def noisy(model: Model, batch_size: int, generator: torch.Generator) -> stochastic.NoisyTarget:
+def noisy(
+    model: Model, start: Tensor, batch_size: int, generator: torch.Generator
+) -> stochastic.NoisyTarget:
     """The model as a minibatch sampler sees it."""
     size, rows, sample = model.network.size, len(model.data), model.data.spread(1024)
     ruin = rows / 2 + 10 * math.sqrt(min(size, rows)) + 20  # nats of log-likelihood
@@ -208,7 +211,7 @@ def noisy(model: Model, batch_size: int, generator: torch.Generator) -> stochast
         return fit + model.prior.log_prob(weights) + model.likelihood.log_prior(h), fit / ruin
 
     # Where the data say nothing, the prior's precision is left.
-    ones = torch.ones_like(model.start(1, generator))
+    ones = torch.ones_like(start[:1])
     floor = torch.zeros_like(ones[:, :size])
     model.prior.steady().add_gradient(-ones[:, :size], floor)
     return stochastic.NoisyTarget(

@@ -14,21 +14,21 @@ _FEW = 8
 def dispersed(model: Model, stack: int, generator: torch.Generator) -> Tensor:
     """States ``(stack, D + H)`` that differ in every random tensor, unless it is pretrained.
 
-    A tensor that starts constant, such as a zero bias, is jittered. A tiny one is drawn about
-    zero, in mirrored pairs, since its sign may decide the mode; a state that this takes outside
-    the network's domain stays as it was.
+    A tensor that starts constant, such as a zero bias, is jittered. A tiny one, other than an
+    output's bias, is drawn about zero in mirrored pairs, since its sign may decide the mode. A
+    state that this takes outside the network's domain stays as it was.
     """
     states, network = model.start(stack, generator), model.network
     if model.pretrained:
         return states
-    moved = states.clone()
+    moved, levels = states.clone(), {head.bias for head in network.routes()}
     for slot in network.layout:
         values, usual = moved[:, slot.span], slot.fan_in**-0.5
-        if slot.size < _FEW:
+        if slot.size < _FEW and slot.name not in levels:
             noise = randomness.normal(values[::2], generator)
             scale = max(usual, float(values.square().mean().sqrt()))
             values.copy_(scale * torch.stack([noise, -noise], 1).flatten(0, 1)[:stack])
-        elif values.amin() == values.amax():
+        elif (values == values[0]).all():
             values += 0.1 * usual * randomness.normal(values, generator)
     sample = model.data.spread(1024)
     f = network.forward_all(moved, sample.x)
@@ -44,5 +44,4 @@ def trained(
     if model.pretrained:
         advance(plan.steps)
         return states
-    rates = optimize.rates_for(model, states)
-    return optimize.ascend(steady, steady.gradient, states, rates, plan, generator, advance)
+    return optimize.train(steady, states, plan, generator, advance)
