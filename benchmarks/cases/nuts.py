@@ -1,0 +1,127 @@
+"""Effective draws of the test predictions per CPU second: NUTS beside NumPyro's.
+
+Both sample one log joint, on 50 ReLU units, from the same trained starting points, with the same
+warm-up, draws, target acceptance and longest trajectory. NumPyro also runs at its default depth,
+where it is far less efficient. Its compilation is not counted.
+"""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from arviz_stats.base import array_stats
+
+from benchmarks import harness, uci
+from dubiety import likelihoods, optimize, priors, randomness
+from dubiety.data import as_data
+from dubiety.estimators.base import dense_network
+from dubiety.mcmc import adaptation
+from dubiety.mcmc.no_u_turn import NoUTurn
+from dubiety.model import Model
+from dubiety.sampling import starts
+
+HIDDEN = 50
+# For each tree depth: chains, and the trajectories of warm-up and again of draws.
+LENGTHS = {"concrete": {7: (4, 300), 10: (4, 200)}, "power": {7: (4, 200), 10: (2, 150)}}
+Result = tuple[torch.Tensor, float, float]
+
+
+def ours(model: Model, start: torch.Tensor, length: int, depth: int) -> Result:
+    """Draws ``(length, C, D)``, CPU seconds, and steps for each draw."""
+    began = time.process_time()
+    chains = adaptation.sample(
+        NoUTurn(0.8, 2**depth),
+        model,
+        start,
+        warmup=length,
+        draws=length,
+        thinning=1,
+        generator=randomness.seeded(0),
+        advance=lambda _: None,
+    )
+    return chains.draws, time.process_time() - began, chains.steps
+
+
+def potential(model: Model, rows_last: bool) -> Callable:
+    """Minus our default log joint in JAX, up to a constant."""
+    import jax
+    import jax.numpy as jnp
+
+    x, y = (jnp.asarray(part.numpy()) for part in (model.data.x, model.data.y[:, 0]))
+    slots, x_t = list(model.network.layout), jnp.array(x.T)
+
+    def group(tensor: jax.Array, variance: float, axis: int | None = None) -> jax.Array:
+        squares = (tensor**2).sum(axis)
+        return ((1 + tensor.size / squares.size / 2) * jnp.log(variance + squares / 2)).sum()
+
+    def energy(state: jax.Array) -> jax.Array:
+        w1, b1, w2, b2 = (state[slot.span].reshape(slot.shape) for slot in slots)
+        if rows_last:
+            mean = w2[0] @ jax.nn.relu(w1 @ x_t + b1[:, None]) + b2
+        else:
+            mean = jax.nn.relu(x @ w1.T + b1) @ w2[0] + b2
+        misfit = len(y) * state[-1] + ((y - mean) ** 2).sum() * jnp.exp(-2 * state[-1]) / 2
+        prior = group(w1, 1 / x.shape[1], 0) + group(w2, 1 / HIDDEN) + group(b1, 1) + group(b2, 1)
+        return misfit + prior + (state[-1] + 1) ** 2 / 8
+
+    return energy
+
+
+def numpyro(model: Model, start: torch.Tensor, length: int, depth: int) -> Result:
+    """As `ours`, in the faster of two layouts. Chains run in turn, which on one core is best."""
+    import jax
+    from numpyro.infer import NUTS
+
+    first, layouts = jax.numpy.asarray(start[0].numpy()), {}
+    for rows_last in (False, True):
+        gradient = jax.jit(jax.grad(potential(model, rows_last)))
+        layouts[rows_last] = lambda g=gradient: [g(first).block_until_ready() for _ in range(50)]
+        moved = start + 0.1  # away from the mode, where the gradient is only rounding
+        expected = model.gradient(moved)[0].numpy()
+        error = np.linalg.norm(gradient(moved[0].numpy()) + expected)
+        assert error < 1e-3 * np.linalg.norm(expected), "the two log joints differ"
+    times = harness.race(layouts)
+    kernel = NUTS(potential_fn=potential(model, min(times, key=times.get)), max_tree_depth=depth)
+
+    def step(state: object, _: None) -> tuple[object, object]:
+        state = kernel.sample(state, (), {})
+        return state, (state.z, state.num_steps)
+
+    states = [
+        kernel.init(jax.random.key(c), length, jax.numpy.asarray(position.numpy()))
+        for c, position in enumerate(start)
+    ]
+    chain = jax.jit(lambda s: jax.lax.scan(step, s, length=2 * length)[1])
+    compiled = chain.lower(states[0]).compile()
+    began = time.process_time()
+    runs = jax.block_until_ready([compiled(state) for state in states])
+    seconds = time.process_time() - began
+    draws, steps = (np.stack([run[i][length:] for run in runs], 1) for i in (0, 1))
+    return torch.from_numpy(draws), seconds, float(steps.mean())
+
+
+@torch.no_grad()
+def run(options: harness.Options) -> None:
+    contestants = {"dubiety": (ours, 7), "numpyro": (numpyro, 7), "numpyro-default": (numpyro, 10)}
+    columns = ("seconds", "steps a draw", "median ESS", "per second", "ESS within chains")
+    harness.header("set", "sampler", *columns, "per second", "median R-hat", "RMSE")
+    for name in options.sets or LENGTHS:
+        x, y, x_test, y_test = next(uci.splits(options.data, name))
+        network = dense_network([x.shape[1], HIDDEN, 1], "relu")
+        model = Model.build(
+            network, as_data((x, y), 0), likelihoods.Gaussian(), priors.Hierarchical()
+        )
+        plan = optimize.Plan.for_model(model, 1)
+        for sampler in options.methods or contestants:
+            sample, depth = contestants[sampler]
+            chains, length = LENGTHS[name][depth]
+            start = starts.trained(model, chains, plan, randomness.seeded(0), lambda _: None)
+            draws, seconds, steps = sample(model, start, length, depth)
+            f = model.network.forward_all(draws.flatten(0, 1), model.predictor.inputs(x_test[:100]))
+            f = f.reshape(length, chains, -1).numpy()
+            pooled, rhat = (np.median(s(f, 1, 0)) for s in (array_stats.ess, array_stats.rhat))
+            within = sum(np.median(array_stats.ess(f[:, [c]], 1, 0)) for c in range(chains))
+            rmse = np.sqrt(np.mean((y.mean() + y.std() * f.mean((0, 1)) - y_test[:100]) ** 2))
+            rates = (pooled, pooled / seconds, within, within / seconds)
+            harness.row([name, sampler, seconds, round(steps), *map(float, (*rates, rhat, rmse))])
