@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dubiety.loading import load
     from dubiety.posteriors import Posterior
     from dubiety.predictive import Predictive
+    from dubiety.prior_draws import sample_prior
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "metrics",
     "plots",
     "priors",
+    "sample_prior",
     "suggest",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "compare": "comparison",
     "fit": "fitting",
     "load": "loading",
+    "sample_prior": "prior_draws",
     "suggest": "decisions",
 }
 
