@@ -104,9 +104,9 @@ class LogScale(_Outputs):
     """``y = exp(z) - shift``, and never below zero, where z follows `base`.
 
     With Student's t for z, that alone would have no mean. So far out in the upper tail, past a
-    knee, exp goes on as its tangent, and y has a mean and a variance because z does. The knee is
-    two plus three scales above the centre, or at `ceiling` if that is lower, which also keeps
-    an extrapolating network from exploding.
+    knee, exp goes on as a square root, and y has a mean and a variance that the tail does not
+    swamp. The knee is one plus three scales above the centre, or at `ceiling` if that is lower,
+    which keeps an extrapolating network from overflowing.
     """
 
     base: LocationScale
@@ -115,16 +115,17 @@ class LogScale(_Outputs):
 
     @cached_property
     def knee(self) -> Tensor:
-        return (self.base.loc + 2 + 3 * self.base.scale).minimum(self.ceiling)
+        return (self.base.loc + 1 + 3 * self.base.scale).minimum(self.ceiling)
 
     def outward(self, z: Tensor) -> Tensor:
-        return (tangent_exp(z, self.knee) - self.shift).clamp(min=0)
+        y = tamed_exp(z, self.knee)
+        return (y - self.shift).clamp(min=0) if self.shift.any() else y
 
     def inward(self, y: Tensor) -> Tensor:
         """The z that gives `y`; for zero, the greatest such z."""
         logs = (y.clamp(min=0) + self.shift).clamp(min=1e-300).log()
-        beyond = (logs - self.knee).clamp(min=0, max=300)
-        return logs - beyond + beyond.expm1()
+        beyond = (logs - self.knee).clamp(min=0, max=150)
+        return logs.minimum(self.knee) + (2 * beyond).expm1() / 2
 
     @property
     def mean(self) -> Tensor:
@@ -142,7 +143,7 @@ class LogScale(_Outputs):
     def log_prob(self, y: Tensor) -> Tensor:
         """The log density; at zero, the log probability of exactly zero."""
         z = self.inward(y)
-        density = self.base.log_prob(z) - z.minimum(self.knee)
+        density = self.base.log_prob(z) - self._log_slope(z)
         if (y > 0).all():
             return density
         at_zero = self.base.cdf(z).clamp(min=1e-300).log()
@@ -154,7 +155,7 @@ class LogScale(_Outputs):
     def distance(self, y: Tensor) -> Tensor:
         """``E|Y - y|``. The kink at y is taken out of the quadrature, and done in closed form."""
         z, floor = self.inward(y), y.clamp(min=0)
-        slope = z.minimum(self.knee).exp()
+        slope = self._log_slope(z).exp()
         smooth = sum(
             weight * ((self.outward(node) - floor).abs() - slope * (node - z).abs())
             for node, weight in self._nodes()
@@ -164,15 +165,21 @@ class LogScale(_Outputs):
     def sample(self, n: int, seed: list[int]) -> Tensor:
         """Draws ``(n, N, O)`` from the mixture."""
         knee = torch.as_tensor(_pick(self.knee, self.base.loc, n, seed))
-        return (tangent_exp(self.base.sample(n, seed), knee) - self.shift.cpu()).clamp(min=0)
+        return (tamed_exp(self.base.sample(n, seed), knee) - self.shift.cpu()).clamp(min=0)
+
+    def _log_slope(self, z: Tensor) -> Tensor:
+        held = z.minimum(self.knee)
+        return held - (2 * (z - held)).log1p() / 2
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
         centre = self.outward(self.base.loc)
-        first = second = torch.zeros_like(centre)
+        first, second = torch.zeros_like(centre), torch.zeros_like(centre)
         for node, weight in self._nodes():
-            gap = self.outward(node) - centre
-            first, second = first.addcmul(weight, gap), second.addcmul(weight, gap.square())
+            gap = self.outward(node).sub_(centre)
+            weighted = weight * gap
+            first += weighted
+            second.addcmul_(weighted, gap)
         return centre + first, (second - first.square()).clamp(min=1e-300)
 
     def _nodes(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -183,13 +190,13 @@ class LogScale(_Outputs):
         standard = LocationScale(base.loc.new_zeros(1, 1, 1), base.loc.new_ones(1, 1, 1), base.df)
         t = stretched.sinh()
         weights = (standard.log_prob(t) + (stretched.cosh() * steps.cosh()).log()).softmax(0)
-        return ((base.loc + base.scale * t[i], weights[i]) for i in range(len(t)))
+        return ((base.loc.addcmul(base.scale, t[i]), weights[i]) for i in range(len(t)))
 
 
-def tangent_exp(z: Tensor, knee: Tensor) -> Tensor:
-    """``exp(z)`` up to `knee`, and its tangent beyond."""
+def tamed_exp(z: Tensor, knee: Tensor) -> Tensor:
+    """``exp(z)`` up to `knee`, and a square root with the same slope beyond."""
     held = z.minimum(knee)
-    return held.exp() * (z - held + 1)
+    return held.exp() * (z - held).mul_(2).add_(1).sqrt_()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 from torch import Tensor
 
-from dubiety.families import LocationScale, LogScale, tangent_exp
+from dubiety.families import LocationScale, LogScale, tamed_exp
 from dubiety.storage import storable
 
 # A log-normal target is this skewed when its 90% range spans a factor of about 3.6.
@@ -27,7 +27,7 @@ class LogTarget:
         return LogScale(base, base.loc.new_tensor(self.shift), base.loc.new_tensor(self.ceiling))
 
     def outward(self, z: Tensor) -> Tensor:
-        return (tangent_exp(z, z.new_tensor(self.ceiling)) - z.new_tensor(self.shift)).clamp(min=0)
+        return (tamed_exp(z, z.new_tensor(self.ceiling)) - z.new_tensor(self.shift)).clamp(min=0)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Target:
         if all(_is_skewed(column) for column in columns.T):
             shift = np.array([_shift(column) for column in columns.T])
             columns = np.log(columns + shift)
-            logs = LogTarget(shift.tolist(), (columns.max(0) + np.log(2)).tolist())
+            logs = LogTarget(shift.tolist(), (columns.max(0) + np.log(1000)).tolist())
             remarks.append("never negative, and skewed, so it is fitted on a log scale")
         low, high = np.quantile(columns, [0.05, 0.95], axis=0)
         width = high - low
