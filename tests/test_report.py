@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from support import BRIEF
 
 from dubiety import BayesianClassifier, BayesianRegressor, plots
 from dubiety.estimators.evaluation import MODEL, cross_validate
@@ -33,7 +32,7 @@ Y = 3 * X[SCRIPT].to_numpy() + 2 * (X["kind"] == LABEL).to_numpy() + RNG.normal(
 
 
 def evaluated(y, kind=BayesianRegressor):
-    return cross_validate(kind(method=BRIEF, effort="quick", hidden=8), X, y, folds=2)
+    return cross_validate(kind(effort="quick", hidden=8), X, y, folds=2)
 
 
 def page_of(evaluation):

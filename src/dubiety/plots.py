@@ -5,6 +5,7 @@ fitted estimator. With several targets, `output` chooses one.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -250,14 +251,14 @@ def _legend(ax: Axes, handles: list[Any], labels: list[str]) -> None:
 def _readable(*axes: Any) -> None:
     """Ticks as people write numbers: 250k, not an offset and a power of ten."""
 
-    def write(value: float, _: int) -> str:
-        size, suffix = (
-            (1e6, "M") if abs(value) >= 1e6 else (1e3, "k") if abs(value) >= 1e4 else (1, "")
-        )
-        return f"{value / size:.8g}{suffix}" if abs(value) < 1e12 else f"{value:.4g}"
+    def write(axis: Any, value: float, _: int) -> str:
+        reach = np.abs(axis.get_view_interval()).max()
+        size, suffix = (1e6, "M") if reach >= 1e6 else (1e3, "k") if reach >= 1e4 else (1, "")
+        return f"{value / size:.8g}{suffix}" if value and reach < 1e12 else f"{value:.4g}"
 
     for axis in axes:
-        axis.set(major_locator=ticker.MaxNLocator(5, steps=[1, 2, 5, 10]), major_formatter=write)
+        locator = ticker.MaxNLocator(5, steps=[1, 2, 5, 10])
+        axis.set(major_locator=locator, major_formatter=partial(write, axis))
 
 
 def _short(name: object, most: int = 22) -> str:
