@@ -138,7 +138,10 @@ def _signals(posterior: Posterior, x: Any, f: Tensor) -> Tensor:
         white = 2 * logits.softmax(-1).flatten(2).sqrt()  # the Fisher information is then 1
     else:
         mean = f.exp() if isinstance(likelihood, Poisson) else f
-        white = mean / predictive.aleatoric_std.reshape(f.shape[1:]).double().clamp(min=1e-150)
+        # One level for all rows. A model of few rows calls its own misfit noise, and each row's
+        # own level would steer away from where the error is.
+        noise = predictive.aleatoric_std.reshape(f.shape[1:]).double().square().mean(0).sqrt()
+        white = mean / noise.clamp(min=1e-150)
     return ((white - white.mean(0)) / math.sqrt(len(f))).permute(1, 2, 0).contiguous()
 
 
