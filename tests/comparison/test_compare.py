@@ -8,7 +8,7 @@ import dubiety
 from dubiety import DubietyError, likelihoods, metrics, priors
 from dubiety.comparison import Comparison, Entry
 from dubiety.comparison.loo import leave_one_out
-from dubiety.methods import MAP, Laplace
+from dubiety.methods import MAP, VI, Laplace
 from dubiety.posteriors import Samples
 
 BRIEF = Laplace(epochs=200)
@@ -59,12 +59,12 @@ def test_the_table_holds_each_candidates_own_figures():
 
 
 def test_methods_and_structures_are_kept_apart():
-    methods = [BRIEF, Laplace(structure="diagonal", epochs=200), MAP(epochs=50), "nngp"]
+    methods = [BRIEF, Laplace(structure="diagonal", epochs=200), MAP(epochs=50), VI(epochs=50)]
     result = dubiety.compare(methods, sine(50), "gaussian", model=mlp(1, 3, 1), effort="quick")
-    assert list(result.comparable.values()) == [["laplace #1"], ["laplace #2"], ["nngp"]]
+    assert list(result.comparable.values()) == [["laplace #1"], ["laplace #2"], ["vi"]]
     missing = result.table[["log_evidence", "elbo", "loo"]].isna()
     assert missing.loc["map"].all()
-    assert missing.loc["nngp"].tolist() == [False, True, False]
+    assert missing.loc["vi"].tolist() == [True, False, False]
     assert "on 10 rows" in str(result)
 
 

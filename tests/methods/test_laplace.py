@@ -254,3 +254,18 @@ def test_bad_options_are_refused(options):
 def test_a_prior_that_is_not_normal_is_refused():
     with pytest.raises(DubietyError, match="normal prior"):
         dubiety.fit(mlp(1, 2, 1), sine(9), "gaussian", method="laplace", prior=priors.Cauchy())
+
+
+def test_a_deep_network_on_few_rows_does_not_collapse():
+    x = torch.randn(550, 5)
+    y = x[:, 0].sin() + 0.5 * x[:, 1] + 0.3 * torch.randn(550)
+
+    def scores(likelihood, targets):
+        net, data = mlp(5, 30, 30, 30, 1, activation=nn.ReLU), (x[:50], targets[:50])
+        posterior = dubiety.fit(net, data, likelihood, method="laplace", effort="quick")
+        return metrics.scores(posterior.predict(x[50:]), targets[50:])
+
+    numbers = scores("gaussian", y)
+    assert numbers["rmse"] < 0.7 * y.std()
+    assert numbers["coverage"] > 0.8
+    assert scores("bernoulli", y > 0)["accuracy"] > 0.7

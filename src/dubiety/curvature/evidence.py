@@ -49,14 +49,20 @@ class Evidence:
 
     def train(self, plan: optimize.Plan, advance: Advance) -> None:
         """Adam on the weights; and on the noise, until there is a curvature to set it by."""
+        if not self._trained and self.scales.anchor is not None and not len(self.h):
+            # With few rows, the starting scales would pull a deep network to zero, which is a mode.
+            # A noise that is learned prevents that by itself.
+            faint = min(1.0, len(self.model.data) / 1000) ** 2
+            self.scales = replace(self.scales, precisions=self.scales.precisions * faint)
         model, state = self._conditional(), self._state(self.weights)
-        rates, size = optimize.rates_for(model, state), model.network.size
+        size, settings = model.network.size, (plan, self.generator, advance)
         if self._trained:
+            rates = optimize.rates_for(model, state)
             rates[size:] = 0
+            state = optimize.ascend(model, model.gradient, state, rates, *settings)
         else:
-            model, self._trained = model.steady(), True
-        state = optimize.ascend(model, model.gradient, state, rates, plan, self.generator, advance)
-        self.weights, self.h = state[0].tensor_split([size])
+            state, self._trained = optimize.train(model.steady(), state, *settings), True
+        self.weights = state[0, :size]
 
     def polish(self) -> float:
         """One Gauss-Newton step on the weights, shortened until it helps. Returns its gain."""
@@ -79,7 +85,8 @@ class Evidence:
         if len(self.h):
             f = network.forward_all(self.weights[None], model.data.x)
             model.predictor.require_finite(f)
-            self._noise = Noise(model.likelihood, f, model.data.y)
+            first, self._noise = self._noise is None, Noise(model.likelihood, f, model.data.y)
+            self._shift = 0.0 if first else self._noise.shift_to(self.h)
             self.h = self._noise.at(self._shift)
         self._curvature, self._log_likelihood = measure(
             model, scheme, self.h, self.generator, advance

@@ -1,16 +1,18 @@
 """The noise level that maximises the evidence."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
 
+from dubiety.families import LocationScale
 from dubiety.likelihoods import Continuous, Likelihood
 
-# The range of a shift in the log noise level, from its mode.
-_LOWEST, _HIGHEST = -1.0, 15.0
+# The least shift in the log noise level, from its mode; it stops a perfect fit at finite noise.
+_LOWEST = -1.0
 
 
 def is_plain(likelihood: Likelihood) -> bool:
@@ -44,6 +46,12 @@ class Noise:
         """The hyperparameters ``(H,)``."""
         return (self._mode + shift * self._levels)[0]
 
+    def shift_to(self, h: Tensor) -> float:
+        """The shift that keeps the levels of `h` on average, unless they are below the mode."""
+        return max(
+            0.0, float(((h - self._mode) * self._levels).sum() / self._levels.sum().clamp(1))
+        )
+
     def log_likelihood(self, h: Tensor) -> float:
         blocks = zip(self._f.split(256, 1), self._y.split(256), strict=True)
         given = self._likelihood.given
@@ -53,21 +61,35 @@ class Noise:
         """A better shift; for normal noise it tends to ``variance = RSS / (N - gamma)``.
 
         `gamma`, the effective number of parameters at `shift`, is at most `rank`. It is taken to
-        fall with the noise as fast as that allows, so the step never overshoots.
+        fall with the noise as fast as that allows, and the step is at most 1, so that it does not
+        overshoot.
         """
         if not self._levels.any():
             return 0.0
 
         def slope(t: float) -> float:
             shrunk = gamma * math.exp(2 * (shift - t))
-            by_h = self._gradient(self.at(t)[None])
-            return float((by_h * self._levels).sum()) + shrunk / (
-                max(0, 1 - gamma / rank) + shrunk / rank
-            )
+            return self._slope(t) + shrunk / (max(0, 1 - gamma / rank) + shrunk / rank)
 
-        if slope(_LOWEST) <= 0 or slope(_HIGHEST) >= 0:
-            return _LOWEST if slope(_LOWEST) <= 0 else _HIGHEST
-        return float(optimize.brentq(slope, _LOWEST, _HIGHEST, xtol=1e-5))
+        low, high = max(_LOWEST, shift - 1), shift + 1
+        if slope(low) <= 0 or slope(high) >= 0:
+            return low if slope(low) <= 0 else high
+        return float(optimize.brentq(slope, low, high, xtol=1e-5))
+
+    def _slope(self, shift: float) -> float:
+        """That of the log joint, along the shift."""
+        h = self.at(shift)[None]
+        if not is_plain(self._likelihood):
+            return float((self._gradient(h) * self._levels).sum())
+        prior = float(self._likelihood.prior_gradient(h).sum())
+        return self._squares * math.exp(-2 * shift) - self._y.numel() + prior
+
+    @cached_property
+    def _squares(self) -> float:
+        """The sum of squared residuals, in units of the noise at its mode."""
+        family = self._likelihood.given(self._f, self._mode)
+        assert isinstance(family, LocationScale)
+        return float((self._y - family.loc).div_(family.scale).square_().sum())
 
     def _gradient(self, h: Tensor) -> Tensor:
         likelihood = self._likelihood

@@ -17,6 +17,8 @@ from dubiety.model import Predictor
 _SMOOTHING = 0.1
 # Deviations times this are small enough for a quadratic to be exact.
 _SMALL = 1e-3
+# Narrower than this, a classifier of a few separable rows would be nearly as sure as its mode.
+_NARROWEST = 0.5
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def narrowing(likelihood: Likelihood, mean: Tensor, deviations: Tensor, h: Tenso
 
     The approximation prices a deviation by a quadratic. A confident classifier has almost no
     curvature, but a loss that rises steeply further out, so its Gaussian misclassifies training
-    rows that the posterior does not. At this factor, at most 1, the mean divergence from the
+    rows that the posterior does not. At this factor, from 1/2 to 1, the mean divergence from the
     mode's probabilities is what the quadratic says it is.
     """
     mean, deviations, h = mean.double()[None], deviations.double(), h.double()[None]
@@ -120,7 +122,9 @@ def narrowing(likelihood: Likelihood, mean: Tensor, deviations: Tensor, h: Tenso
     quadratic = divergence(_SMALL) / _SMALL**2
     if not divergence(1.0) > quadratic > 0:
         return 1.0
-    return float(optimize.brentq(lambda k: divergence(k) - quadratic, _SMALL, 1.0, xtol=1e-3))
+    if divergence(_NARROWEST) >= quadratic:
+        return _NARROWEST
+    return float(optimize.brentq(lambda k: divergence(k) - quadratic, _NARROWEST, 1.0, xtol=1e-3))
 
 
 def _cholesky(covariance: Tensor, rounding: torch.dtype | None = None) -> Tensor:

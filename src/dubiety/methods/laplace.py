@@ -22,7 +22,7 @@ from dubiety.storage import storable
 # Training: its least steps; its rounds, and the least steps of one; the first round's extra length,
 # in rounds; and how many of the last have the full curvature, where the others have Kronecker's.
 _STEPS, _ROUNDS, _ROUND_STEPS, _HEAD_START, _EXACT_ROUNDS = 6000, 20, 100, 2, 4
-# With at most this many weights, any curvature is cheap.
+# With at most this many weights or rows, any curvature is cheap.
 _SMALL = 200
 
 
@@ -84,7 +84,7 @@ class Laplace(Method):
         )
         if self.narrow and isinstance(model.likelihood, Categorical | Bernoulli):
             work = model.network.size * math.prod(model.network.output_shape)
-            posterior.narrow(model.data.spread(max(32, min(512, int(6e8 / work)))).x)
+            posterior.narrow(model.data.spread(max(32, min(256, int(6e8 / work)))).x)
             posterior.notes["predictions"] = f"logits' spread times {posterior.narrowed:.2f}"
         return posterior
 
@@ -99,7 +99,7 @@ class Laplace(Method):
         first, *rest = torch.arange(plan.steps).tensor_split(rounds + _HEAD_START)[_HEAD_START:]
         lengths = [int(first[-1]) + 1 if rest else plan.steps, *map(len, rest)]
         rough = scheme
-        if scheme.structure == "full" and not small:
+        if scheme.structure == "full" and not small and len(model.data) > _SMALL:
             rough = Scheme.for_model(model, "kronecker", None, run.effort)
         with run.progress("Training", plan.steps) as advance:
             for number, steps in enumerate(lengths, 1):
