@@ -123,10 +123,9 @@ def _start(
     if model.pretrained:
         narrow = 1e-3 * magnitudes(model, given).square().cpu()
         return moments.weights(given, variance.minimum(narrow)), sites
-    # Small random means, only to make the units differ.
-    mean = randomness.normal(given, generator).cpu() * variance.sqrt()
-    for slot in model.network.layout:
-        mean[slot.span] *= (slot.fan_in + 1) ** -0.5 if len(slot.shape) > 1 else 0.5
+    # Random means make the units differ.
+    mean = randomness.normal(given, generator).cpu() * variance.sqrt() / 2
+    sites[:, 1] = mean / variance
     return moments.weights(mean, variance), sites
 
 

@@ -12,7 +12,7 @@ from dubiety.errors import InputError
 from dubiety.model import Model
 from dubiety.network import Layout
 from dubiety.progress import Progress
-from dubiety.variational.schedule import Schedule, temperature_for
+from dubiety.variational.schedule import Schedule, bearable
 
 # The concrete distribution's temperature.
 _SOFTNESS = 0.1
@@ -91,7 +91,10 @@ def train(
     """A state, and a dropout rate for each matrix."""
     start, plan = model.start(1, generator)[0], schedule.plan
     columns = Columns(model.network.layout, start)
-    entropy = temperature_for(model, len(columns.owner)) / schedule.temperature
+    # With more noisy columns than rows, every rate would rise to its limit.
+    sources = len(columns.owner)
+    share = bearable(model, sources) if model.pretrained else min(1, len(model.data) / sources)
+    entropy = share / schedule.temperature
     bound = Bound(columns, schedule.draws, entropy, generator)
     logits = torch.full_like(columns.widths, _FIRST_IF_TRAINED if model.pretrained else _FIRST)
     steps = count(-schedule.steady_steps)

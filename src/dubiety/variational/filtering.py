@@ -91,15 +91,17 @@ def refine_prior(weights: Any, sites: Any, gamma: Any, units: Any) -> None:
 
     Weight ``i`` has prior variance ``units[i]`` over the precision `gamma`. Its row of `sites` is
     what its factor adds to the weight's precision and precision times mean, and to the Gamma.
+    The second holds the random start, and stays. Taken for data, it would make the prior's
+    variance grow without bound on a small table.
     """
     for i in range(len(sites)):
         precision = 1 / weights[1, i] - sites[i, 0]
         shift = weights[0, i] / weights[1, i] - sites[i, 1]
         shape, rate = gamma[0] - sites[i, 2], gamma[1] - sites[i, 3]
         if precision * units[i] > 1e-6 and shape > 1 and rate > 0:
-            sites[i, 0], sites[i, 1] = (shape - 1) / (rate * units[i]), 0
+            sites[i, 0] = (shape - 1) / (rate * units[i])
             weights[1, i] = 1 / (precision + sites[i, 0])
-            weights[0, i] = shift * weights[1, i]
+            weights[0, i] = (shift + sites[i, 1]) * weights[1, i]
             mean = shift / precision
             gamma[0], gamma[1] = _matched(
                 shape, rate, mean**2 / units[i], 1 / (precision * units[i])

@@ -21,7 +21,7 @@ from dubiety.variational.schedule import Schedule, magnitudes, stacks_cheaply
 # Steps between updates of a learned prior.
 _REFRESH = 20
 # Scales start at this share of their tensor's size, and their logs move by this much a step.
-_FIRST_SCALE, _SCALE_RATE = 0.02, 0.02
+_FIRST_SCALE, _SCALE_RATE = 0.02, 0.03
 # Only a flat prior lets a scale grow this far, on a weight that has no effect.
 _LARGEST_LOG_SCALE = 15.0
 

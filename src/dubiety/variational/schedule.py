@@ -8,14 +8,17 @@ from torch import Tensor
 
 from dubiety import optimize
 from dubiety.errors import require_count, require_positive
-from dubiety.likelihoods import Likelihood
+from dubiety.likelihoods import Continuous, Likelihood
 from dubiety.model import Model
 from dubiety.variational.objectives import Tempered, Tilted, with_likelihood
 
 # Each independent source of noise costs up to half a nat of fit, so many of them drown the data.
-# Tempering holds their cost to that of so many sources for each row, or, where the means are free
+# Tempering holds their cost to that of so many sources for each row or, where the means are free
 # to make room for the noise, of so many in all.
 _SOURCES_PER_ROW, _SOURCES = 0.2, 10_000
+# So few rows cannot pay for a path through a network with so many weights for each of them, and
+# the plain bound prefers a constant. Too cold, and a network threads them all and finds no noise.
+_FEW_ROWS, _MANY_WEIGHTS, _COLDEST_FOR_NOISE = 250, 5, 0.35
 
 
 def require_valid(samples: int | None, temperature: float | None, fewest: int = 1) -> None:
@@ -31,10 +34,19 @@ def stacks_cheaply(model: Model) -> bool:
     return model.network.path == "dense kernel"
 
 
-def temperature_for(model: Model, sources: int) -> float:
-    """The weight of the divergence from the prior, for so many independent `sources` of noise."""
-    affordable = max(_SOURCES_PER_ROW * len(model.data), 0 if model.pretrained else _SOURCES)
-    return min(1, affordable / sources)
+def bearable(model: Model, sources: int) -> float:
+    """The share of the noise of so many independent `sources` that a fitted network can bear."""
+    return min(1, _SOURCES_PER_ROW * len(model.data) / sources)
+
+
+def temperature_for(model: Model) -> float:
+    """The weight of the divergence from the prior."""
+    rows, size = len(model.data), model.network.size
+    if model.pretrained:
+        return bearable(model, size)
+    coldest = _COLDEST_FOR_NOISE if isinstance(model.likelihood, Continuous) else 0
+    if_few = max(rows / _FEW_ROWS, _MANY_WEIGHTS * rows / size, coldest)
+    return min(1, if_few, max(bearable(model, size), _SOURCES / size))
 
 
 def magnitudes(model: Model, state: Tensor) -> Tensor:
@@ -68,22 +80,21 @@ class Schedule:
     ) -> "Schedule":
         """The user's choices, completed."""
         size, cheap = model.network.size, stacks_cheaply(model)
-        batch_size = batch_size or (256 if len(model.data) <= 256 else None)
+        if batch_size is None and (len(model.data) <= 256 or (cheap and len(model.data) < 10_000)):
+            batch_size = 256  # such a step's time is nearly all overhead
         if model.pretrained:
             plan = optimize.Plan.for_model(model, effort / 8, epochs, batch_size, 8000)
         else:  # scales settle more slowly than a mode does
-            plan = optimize.Plan.for_model(
-                model, effort, epochs, batch_size, 3000 if cheap else 2000
-            )
-        draws = 2 * min(4, math.ceil(2e5 / (size * plan.batch_size))) if cheap else 1
+            plan = optimize.Plan.for_model(model, effort, epochs, batch_size, 1500)
+        draws = 2 * min(4, math.ceil(4e5 / (size * plan.batch_size))) if cheap else 1
         steady = 0 if model.pretrained else plan.steps // 5
-        return cls(plan, samples or draws, temperature or temperature_for(model, size), steady)
+        return cls(plan, samples or draws, temperature or temperature_for(model), steady)
 
     def rates(self, model: Model, state: Tensor) -> Tensor:
         """Step sizes for a state's entries. Trained weights move gently, the more so if many."""
         rates, size = optimize.rates_for(model, state[None]), model.network.size
         if model.pretrained:
-            gentle = 2e-3 * temperature_for(model, size) * magnitudes(model, state)
+            gentle = 2e-3 * bearable(model, size) * magnitudes(model, state)
             rates[:size] = rates.minimum(gentle)[:size]
         return rates
 
