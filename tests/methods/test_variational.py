@@ -91,6 +91,20 @@ def test_pruning_drops_the_weights_of_least_signal(method, tmp_path):
         posterior.prune(75)
 
 
+@pytest.mark.parametrize(
+    "name", ["pbp", *(pytest.param(m.name, marks=pytest.mark.slow) for m in GRADIENT_METHODS)]
+)
+def test_a_deep_network_learns_from_a_small_table(name):
+    x = torch.randn(550, 4)
+    y = (2 * x[:, 0]).sin() + x[:, 1] + 0.2 * torch.randn(550)
+    p = dubiety.BayesianRegressor(name).fit(x[:50], y[:50]).predict_dist(x[50:])
+    assert metrics.rmse(p, y[50:]) < 0.8 * y.std()
+    assert metrics.coverage(p, y[50:]) > 0.75
+    if name != "pbp":
+        classifier = dubiety.BayesianClassifier(name).fit(x[:50], x[:50, 1] > 0)
+        assert classifier.score(x[50:], x[50:, 1] > 0) > 0.85
+
+
 def test_a_learned_mixture_raises_the_bound():
     x = torch.randn(100, 30)
     data = (x, 5 * x[:, 0] + 0.3 * torch.randn(100))

@@ -99,7 +99,7 @@ def train(
     logits = torch.full_like(columns.widths, _FIRST_IF_TRAINED if model.pretrained else _FIRST)
     steps = count(-schedule.steady_steps)
     rates = torch.cat([schedule.rates(model, start), torch.full_like(logits, 0.02)])
-    early, late = (schedule.objective(model.steady(noise=level)) for level in (True, False))
+    early, late = (schedule.objective(model.steady(noise=e), early=e) for e in (True, False))
 
     def gradient(positions: Tensor, batch: Data) -> Tensor:
         return bound.gradient(early if next(steps) < 0 else late, positions[0], batch)[None]

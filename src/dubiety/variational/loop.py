@@ -65,7 +65,7 @@ def maximise(
         _SCALE_RATE,
     )
     bare, prior = replace(model, prior=_NoPrior()), model.prior.steady()
-    early, late = schedule.objective(bare.steady()), schedule.objective(bare)
+    early, late = schedule.objective(bare.steady(), early=True), schedule.objective(bare)
     steps = count(-schedule.steady_steps)
 
     def gradient(positions: Tensor, batch: Data) -> Tensor:

@@ -98,12 +98,14 @@ class Schedule:
             rates[:size] = rates.minimum(gentle)[:size]
         return rates
 
-    def objective(self, model: Model) -> Model:
-        """`model` with the data term that is climbed."""
+    def objective(self, model: Model, *, early: bool = False) -> Model:
+        """`model` with the data term that is climbed; in the steady steps if `early`."""
+        # On few rows, the prior would flatten a network before it had learned anything.
+        temperature = self.temperature * (min(1, len(model.data) / _FEW_ROWS) if early else 1)
         likelihood: Likelihood = model.likelihood
         if self.alpha:
             likelihood = Tilted(likelihood, self.alpha)
-        return with_likelihood(model, Tempered(likelihood, self.temperature))
+        return with_likelihood(model, Tempered(likelihood, temperature))
 
     def notes(self) -> dict[str, str]:
         notes = {"training": str(self.plan)}
