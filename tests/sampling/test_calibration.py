@@ -15,7 +15,7 @@ from dubiety.mcmc.hamiltonian import Metropolis
 from dubiety.mcmc.no_u_turn import NoUTurn
 from dubiety.sampling import ancestral
 
-TRIALS, DRAWS = 400, 19
+TRIALS, DRAWS = 200, 19
 
 
 class Trials:

@@ -88,7 +88,8 @@ class Underdamped:
 
     @property
     def stable(self) -> float:
-        return 4 / self.renewal  # it diverges at 16
+        # It diverges at 16, and a momentum carries a chain into sharper places than it has seen.
+        return 0.8 / self.renewal
 
     def __call__(
         self, position: Tensor, gradient: Tensor, noise: Tensor, metric: Metric, size: float
@@ -189,7 +190,7 @@ class _Guard:
         self.position = position.where(sound[:, None], self.position)
         self.log_density = log_density.where(sound, self.log_density)
         # The standard sinks only slowly, so that a run of smaller falls is caught too.
-        self._fit = fit.where(sound, self._fit).maximum(self._fit - 0.2)
+        self._fit = fit.where(sound, self._fit).maximum(self._fit - 0.05)
         return sound
 
 
