@@ -19,8 +19,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make bench DATA=folder CASES="uci step"
+# make bench DATA=folder CASES="regression step"
 bench: $(VENV)/installed-bench
+	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/peers.txt
 	$(BIN)/python -m benchmarks $(DATA) $(CASES)
 
 $(BIN)/pip:
