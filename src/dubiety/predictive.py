@@ -119,7 +119,7 @@ class Predictive:
         def solve(family: mixture.Numeric, _: slice) -> Tensor:
             return torch.stack([mixture.quantile(family, v) for v in levels.flatten().tolist()], 1)
 
-        found = self._map("quantile", solve, classes=False).to(self.dtype)
+        found = self.map("quantile", solve, classes=False).to(self.dtype)
         return found.movedim(1, 0).reshape(*levels.shape, *self.shape)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -143,13 +143,13 @@ class Predictive:
     @cached_property
     def probs(self) -> Tensor:
         """Class probabilities ``(N, classes)``; for a Bernoulli likelihood, those of a 1."""
-        found = self._map("probs", lambda f, _: f.log_probs.exp().mean(0), classes=True)
+        found = self.map("probs", lambda f, _: f.log_probs.exp().mean(0), classes=True)
         return (found[..., 1].reshape(self.shape) if self.binary else found[:, 0]).to(self.dtype)
 
     @cached_property
     def entropy(self) -> Tensor:
         """Total uncertainty, in nats."""
-        found = self._map("entropy", lambda f, _: _entropy(f.log_probs.exp().mean(0)), classes=True)
+        found = self.map("entropy", lambda f, _: _entropy(f.log_probs.exp().mean(0)), classes=True)
         return found.reshape(self.shape).to(self.dtype)
 
     @cached_property
@@ -160,13 +160,13 @@ class Predictive:
             probs = family.log_probs.exp()
             return (_entropy(probs.mean(0)) - _entropy(probs).mean(0)).clamp(min=0)
 
-        found = self._map("mutual_information", information, classes=True)
+        found = self.map("mutual_information", information, classes=True)
         return found.reshape(self.shape).to(self.dtype)
 
     def log_prob(self, y: Any) -> Tensor:
         """The log density or log probability ``(N,)`` of each row's targets."""
         targets = self.targets(y)
-        found = self._map("log_prob", lambda f, rows: mixture.log_prob(f, targets[rows]))
+        found = self.map("log_prob", lambda f, rows: mixture.log_prob(f, targets[rows]))
         return found.to(self.dtype)
 
     def sample(self, n: int, *, seed: int = 0) -> Tensor:
@@ -174,7 +174,7 @@ class Predictive:
         require_count("n", n)
         require_count("seed", seed, 0)
         budget.require(8 * n * self.shape[0] * self._width, f"{n:,} samples", "Ask for fewer.")
-        found = self._map("sample", lambda f, rows: f.sample(n, [seed, rows.start]).movedim(0, 1))
+        found = self.map("sample", lambda f, rows: f.sample(n, [seed, rows.start]).movedim(0, 1))
         dtype = torch.long if self.is_classification else self.dtype
         return found.movedim(1, 0).reshape(n, *self.shape).to(self._device, dtype)
 
@@ -219,11 +219,12 @@ class Predictive:
             yield self._make(span) if self._make and i else self._kept[i], span
 
     def _numeric(self, name: str, function: Callable[[mixture.Numeric, slice], Tensor]) -> Tensor:
-        return self._map(name, function, classes=False).reshape(self.shape).to(self.dtype)
+        return self.map(name, function, classes=False).reshape(self.shape).to(self.dtype)
 
-    def _map(
+    def map(
         self, name: str, function: Callable[[Any, slice], Tensor], classes: bool | None = None
     ) -> Tensor:
+        """Join ``function(components, rows)`` over the blocks. `name` is for messages."""
         if classes not in (None, self.is_classification):
             kind, other = ("numbers", "mean and std") if classes else ("classes", "probs")
             raise UndefinedError(f"A prediction of {kind} has no {name}; it has {other}.")

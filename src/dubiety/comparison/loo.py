@@ -32,7 +32,7 @@ def leave_one_out(predictive: Predictive, y: Any) -> LeaveOneOut | None:
     integrated out is divided by the row's likelihood in closed form.
     """
     targets = predictive.targets(y)
-    found = predictive._map("leave-one-out", lambda family, rows: _rows(family, targets[rows]))
+    found = predictive.map("leave-one-out", lambda family, rows: _rows(family, targets[rows]))
     return LeaveOneOut(found[:, 0], found[:, 1] > 0) if found.shape[1] else None
 
 

@@ -42,7 +42,8 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     Args:
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
-        hidden: The width of each hidden layer, or ``"evidence"`` to choose among several sizes.
+        hidden: The width of each hidden layer; ``"auto"`` for those that suit the method; or
+            ``"evidence"`` to choose among several sizes.
         effort: ``"quick"``, ``"default"`` or ``"thorough"``.
         random_state: The seed; `None` for a fresh one at each fit.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
@@ -63,7 +64,7 @@ class BayesianEstimator(BaseEstimator, ABC):
     def __init__(
         self,
         method: str | Method = "auto",
-        hidden: int | Sequence[int] | str = (30, 30, 30),
+        hidden: int | Sequence[int] | str = "auto",
         effort: str = "default",
         random_state: Any = 0,
         *,
@@ -180,6 +181,8 @@ class BayesianEstimator(BaseEstimator, ABC):
         return self.fitted_
 
     def _hidden(self) -> list[int]:
+        if isinstance(self.hidden, str) and self.hidden == "auto":
+            return list((fitting.resolve_method(self.method) or Method).table_hidden)
         widths: Any = self.hidden if np.ndim(self.hidden) else [self.hidden]
         for width in widths:
             require_count("Each width in hidden", width)

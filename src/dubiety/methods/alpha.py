@@ -33,6 +33,7 @@ class AlphaDivergence(Method):
     """
 
     name = "alpha"
+    table_hidden = (50,)
     table_noise = "heteroscedastic"
     alpha: float = 0.5
     _: KW_ONLY

@@ -31,6 +31,9 @@ class Method(ABC):
     name: ClassVar[str]
     # The estimators give a method this kind of noise: "gaussian", "heteroscedastic" or "robust".
     table_noise: ClassVar[str] = "gaussian"
+    # And these hidden layers. Independent noise in the weights compounds with depth, and makes
+    # intervals too wide, so the methods that have it take one layer.
+    table_hidden: ClassVar[tuple[int, ...]] = (30, 30, 30)
 
     def __post_init__(self) -> None:
         for name, value in self.options().items():

@@ -39,6 +39,7 @@ class BayesByBackprop(Method):
     """
 
     name = "bbb"
+    table_hidden = (50,)
     table_noise = "robust"
     epochs: int | None = None
     batch_size: int | None = None

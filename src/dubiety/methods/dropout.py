@@ -34,6 +34,7 @@ class Dropout(Method):
     """
 
     name = "dropout"
+    table_hidden = (50,)
     table_noise = "heteroscedastic"
     epochs: int | None = None
     batch_size: int | None = None

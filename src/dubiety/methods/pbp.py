@@ -45,6 +45,7 @@ class PBP(Method):
     """
 
     name = "pbp"
+    table_hidden = (50,)
     epochs: int | None = None
 
     def fit(self, model: Model, run: Run) -> Propagated:

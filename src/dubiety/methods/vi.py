@@ -48,6 +48,7 @@ class VI(Method):
     """
 
     name = "vi"
+    table_hidden = (50,)
     covariance: str = "diagonal"
     _: KW_ONLY
     rank: int = 8

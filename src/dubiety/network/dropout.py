@@ -47,7 +47,7 @@ class _Dropping(Reference):
         self._stateless = [m for m in self.module.modules() if not list(m.buffers(recurse=False))]
 
     @contextmanager
-    def _dropout_mode(self) -> Iterator[None]:
+    def dropout_mode(self) -> Iterator[None]:
         with self._lock, _Forced(self._shared):
             before = [layer.training for layer in self._stateless]
             for layer in self._stateless:

@@ -40,7 +40,7 @@ def _session(network: Network, gradients: bool) -> Iterator[None]:
         torch.inference_mode(False),
         torch.set_grad_enabled(gradients),
         reference.holding(Layout({}), torch.empty(0)),
-        reference._dropout_mode(),  # checkpointed layers run again in the backward pass
+        reference.dropout_mode(),  # checkpointed layers run again in the backward pass
     ):
         yield
 

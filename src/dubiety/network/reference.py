@@ -78,7 +78,7 @@ class Reference:
 
     def call_in_place(self, x: Inputs) -> Tensor:
         try:
-            with self._dropout_mode():
+            with self.dropout_mode():
                 if isinstance(x, dict):
                     output = self.module(**x)
                 else:
@@ -138,7 +138,7 @@ class Reference:
             for s, output in enumerate(outputs):
                 # Checkpointed layers run again here, so they must find the same weights; the
                 # re-entrant kind also needs `backward` rather than `grad`.
-                with self.holding(layout, weights[s], s), self._dropout_mode():
+                with self.holding(layout, weights[s], s), self.dropout_mode():
                     output.backward(gradient[s])
                     for slot in layout:
                         parameter = self.parameters[slot.name]
@@ -157,5 +157,5 @@ class Reference:
                 outputs.append(output.reshape(data.count(x), -1).to(weights.dtype))
         return outputs
 
-    def _dropout_mode(self) -> AbstractContextManager[Any]:
+    def dropout_mode(self) -> AbstractContextManager[Any]:
         return _WithoutDropout() if self.suppress_dropout else nullcontext()
