@@ -231,12 +231,12 @@ def test_sampled_rows_directions_and_passes_estimate_the_curvature():
     misses = (curvature_of(sampled).diag() / expected).log()
     assert misses.abs().max() < 0.4
     assert misses.mean().abs() < 0.1
-    net[1].requires_grad_(False)
+    net[1] = nn.Identity()  # normalising three units lets a few rows rule the curvature
     found, exact = (
         curvature_of(fitted(net, x, y, "kronecker", "categorical", probes=probes))
         for probes in (None, 3)
     )
-    assert 0 < (found - exact).norm() / exact.norm() < 0.15
+    assert 0 < (found - exact).norm() / exact.norm() < 0.05
 
 
 def test_sampled_positions_estimate_a_convolution(monkeypatch):
