@@ -121,6 +121,10 @@ class Network:
         """A block within which BatchNorm learns its statistics, separately for each chain."""
         return self.reference.estimating_statistics(chains)
 
+    def freeze_statistics(self) -> None:
+        """Stop `estimating_statistics` early: from now on BatchNorm uses what it has learned."""
+        self.reference.module.eval()
+
     def routes(self) -> dict[DenseLayer, Tensor]:
         """The linear layers that make the output, each with the output column of each unit.
 

@@ -19,7 +19,7 @@ _SOFTNESS = 0.1
 # The logits of the rates lie between these. They start lower for trained weights, which have not
 # learned to bear dropout.
 _LEAST, _MOST = -12.0, 0.0
-_FIRST, _FIRST_IF_TRAINED = -4.0, -9.0
+_FIRST, _FIRST_IF_TRAINED = -4.0, -8.0
 
 
 class Columns:

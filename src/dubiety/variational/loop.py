@@ -71,6 +71,8 @@ def maximise(
     def gradient(positions: Tensor, batch: Data) -> Tensor:
         nonlocal prior
         step, position = next(steps), positions[0]
+        if step == 0:  # a batch's own statistics would hide noise that predictions then meet
+            model.network.freeze_statistics()
         if step % _REFRESH == 0:
             position[len(start) : 2 * len(start)].clamp_(max=_LARGEST_LOG_SCALE)
             if step >= 0:
