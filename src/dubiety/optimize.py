@@ -141,25 +141,16 @@ def train(
     return ascend(model, gradient, states, rates_for(model, states), plan, generator, advance)
 
 
-def find_modes(
-    model: Model,
-    stack: int,
-    plan: Plan,
-    generator: torch.Generator,
-    advance: Advance,
-    *,
-    polish: bool = False,
-) -> Tensor:
-    """States ``(stack, D + H)`` at modes of the log joint, found from independent starts.
+def find_mode(model: Model, plan: Plan, generator: torch.Generator, advance: Advance) -> Tensor:
+    """A state ``(1, D + H)`` at a mode of the log joint.
 
-    Noise is held constant across inputs; with `polish`, only for the first half. Pretrained
-    weights are a mode already.
+    Noise is held constant across inputs for the first half. Pretrained weights are a mode already.
     """
-    states = model.start(stack, generator)
+    states = model.start(1, generator)
     if model.pretrained:
         advance(plan.steps)
         return _with_fitted_hyperparameters(model, states, generator)
-    if not (polish and isinstance(model.likelihood, Continuous) and model.likelihood.varies):
+    if not (isinstance(model.likelihood, Continuous) and model.likelihood.varies):
         return train(model.steady(), states, plan, generator, advance)
     half, varying = replace(plan, steps=-(-plan.steps // 2)), model.steady(noise=False)
     states = train(model.steady(), states, half, generator, advance)

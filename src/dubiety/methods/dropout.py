@@ -70,7 +70,7 @@ class Dropout(Method):
         ):
             # Trained weights get their noise level without dropout, which predictions add again.
             trained = model if model.pretrained else noisy
-            state = optimize.find_modes(trained, 1, plan, run.generator, advance, polish=True)[0]
+            state = optimize.find_mode(trained, plan, run.generator, advance)[0]
         shared = dropout.can_share_masks(network, state)
         notes = {
             "training": "none: the weights were given" if model.pretrained else str(plan),

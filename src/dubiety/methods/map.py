@@ -33,6 +33,6 @@ class MAP(Method):
         batch_size = self.batch_size or (1024 if len(model.data) <= 1024 else None)
         plan = optimize.Plan.for_model(model, run.effort, self.epochs, batch_size, least=2000)
         with run.progress("Training", plan.steps) as advance:
-            state = optimize.find_modes(model, 1, plan, run.generator, advance, polish=True)
+            state = optimize.find_mode(model, plan, run.generator, advance)
         notes = {"training": "none: the weights were given" if model.pretrained else str(plan)}
         return Samples(predictor=model.predictor, states=state[None], notes=notes)
