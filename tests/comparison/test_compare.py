@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from support import LinearProblem, mlp, sine
@@ -8,7 +9,7 @@ import dubiety
 from dubiety import DubietyError, likelihoods, metrics, priors
 from dubiety.comparison import Comparison, Entry
 from dubiety.comparison.loo import leave_one_out
-from dubiety.methods import MAP, VI, Laplace
+from dubiety.methods import MAP, NNGP, VI, Laplace
 from dubiety.posteriors import Samples
 
 BRIEF = Laplace(epochs=200)
@@ -66,6 +67,28 @@ def test_methods_and_structures_are_kept_apart():
     assert missing.loc["map"].all()
     assert missing.loc["vi"].tolist() == [True, False, False]
     assert "on 10 rows" in str(result)
+
+
+def test_evidences_are_grouped_by_what_was_run_and_not_by_how_it_was_named():
+    methods = {"named": "vi", "object": VI(epochs=5), "exact": "nngp", "bound": NNGP(inducing=3)}
+    result = dubiety.compare(methods, sine(30), "gaussian", model=mlp(1, 3, 1), effort="quick")
+    assert list(result.comparable.values()) == [["named", "object"], ["exact"], ["bound"]]
+
+
+def test_columns_are_matched_by_name():
+    x = pd.DataFrame(torch.randn(60, 2).numpy(), columns=["a", "b"])
+    y, swapped = 3 * x["a"] + 0.1 * torch.randn(60).numpy(), x[40:][["b", "a"]]
+
+    def compare(held_out):
+        data = (x[:40], y[:40])
+        return dubiety.compare([nn.Linear(2, 1)], data, "gaussian", held_out=held_out, method=BRIEF)
+
+    for held_out in ((swapped, y[40:]), 0.2):
+        result = compare(held_out)
+        assert result.table["rmse"].item() < 0.3
+        assert metrics.rmse(result.posteriors["Linear"].predict(swapped), y[40:]) < 0.3
+    with pytest.raises(DubietyError, match="lacks columns that the data has: 'a'"):
+        compare((swapped.rename(columns={"a": "c"}), y[40:]))
 
 
 def test_last_layers_of_different_networks_are_not_comparable():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from torch import nn
 from dubiety import fitting, metrics, randomness
 from dubiety.comparison.loo import leave_one_out
 from dubiety.comparison.table import Comparison, Entry
-from dubiety.data import Data, as_data
+from dubiety.data import Data, as_data, each
 from dubiety.errors import DubietyError, InputError, InputTypeError
 from dubiety.likelihoods import Continuous, Likelihood
 from dubiety.likelihoods import resolve as resolve_likelihood
-from dubiety.methods import Method
+from dubiety.methods import NNGP, Method
 from dubiety.posteriors import Posterior
 from dubiety.priors import Prior
 
@@ -107,7 +108,7 @@ def _settings(name: str, candidate: Any, common: dict[str, Any]) -> dict[str, An
 
 def _split(data: Data, held_out: Any, seed: int) -> tuple[Data, Data]:
     if not isinstance(held_out, int | float):
-        train, test = data, as_data(held_out, seed)
+        train, test = data, _aligned(as_data(held_out, seed), data.columns)
     elif not 0 < held_out < 1:
         raise InputError(f"held_out must be a share between 0 and 1, or data; got {held_out}.")
     else:
@@ -117,7 +118,17 @@ def _split(data: Data, held_out: Any, seed: int) -> tuple[Data, Data]:
         raise InputError(
             f"That leaves {len(train)} rows to fit and {len(test)} to score; each needs at least 2."
         )
-    return train, test
+    return replace(train, columns=data.columns), test
+
+
+def _aligned(test: Data, columns: list[str] | None) -> Data:
+    """`test` with these `columns`, in order, if both are named."""
+    if not (columns and test.columns):
+        return test
+    if absent := [repr(name) for name in columns if name not in test.columns]:
+        raise InputError(f"held_out lacks columns that the data has: {', '.join(absent)}.")
+    places = [test.columns.index(name) for name in columns]
+    return Data(each(lambda x: x[:, places], test.x), test.y)
 
 
 def _enter(
@@ -126,6 +137,7 @@ def _enter(
     start = time.perf_counter()
     posterior = fitting.fit(data=(train.x, train.y), seed=seed, **settings)
     seconds = time.perf_counter() - start
+    posterior.predictor = replace(posterior.predictor, columns=train.columns)
     sample = train.spread(_LOO_ROWS)
     seen, unseen = (posterior.predictive(part.x, torch.float64) for part in (sample, test))
     y_seen, y = (_as_fitted(part, posterior) for part in (sample, test))
@@ -143,7 +155,10 @@ def _basis(
     posterior: Posterior, settings: dict[str, Any], rivals: dict[str, dict[str, Any]]
 ) -> str:
     """How an evidence was obtained. Two approximations differ by more than most models do."""
-    form = posterior.results.get("structure") or getattr(settings["method"], "covariance", None)
+    method, results = fitting.resolve_method(settings["method"]), posterior.results
+    form = results.get("structure") or getattr(method, "covariance", None)
+    if isinstance(method, NNGP) and "elbo" in results:
+        form = "sparse"
     basis = " ".join(filter(None, [form, posterior.notes["method"]]))
     if settings["parameters"] != "all":
         # Point estimates pay no Occam factor, so they must be the same ones.
