@@ -48,3 +48,11 @@ def test_the_evidences_gradient_is_right(name):
         return evidence.log_evidence(kernel(x, x), v[7:], y)
 
     assert torch.autograd.gradcheck(value, (0.5 + torch.rand(9).double()).requires_grad_())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_row_of_zeros_without_a_bias_has_a_finite_gradient(name):
+    x, v = torch.tensor([[0.0], [1.0]]).double(), torch.ones(3).double().requires_grad_()
+    variances = LayerVariances(v[:1], v[1:2], v[2] * torch.tensor([0.0, 1.0]).double())
+    Kernel((layer(name), layer(None)), variances)(x, x).sum().backward()
+    assert v.grad.isfinite().all()

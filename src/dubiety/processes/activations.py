@@ -37,7 +37,7 @@ def second_moment(layer: DenseLayer, variance: Tensor) -> Tensor:
         case "erf":
             return 2 / math.pi * (variance / (variance + 0.5)).asin()
     nodes, weights, _ = _quadrature(variance.device)
-    return function(layer)(variance.sqrt()[:, None] * nodes).square() @ weights
+    return function(layer)(_root(variance)[:, None] * nodes).square() @ weights
 
 
 def cross_moment(layer: DenseLayer, covariance: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def cross_moment(layer: DenseLayer, covariance: Tensor, left: Tensor, right: Ten
     if layer.activation == "erf":  # Williams 1997
         squeeze = torch.outer((left + 0.5).rsqrt(), (right + 0.5).rsqrt())
         return 2 / math.pi * (covariance * squeeze).clamp(-1, 1).asin()
-    left, right = left.clamp(min=1e-100).sqrt(), right.clamp(min=1e-100).sqrt()
+    left, right = _root(left), _root(right)
     if layer.activation == "relu":  # Cho and Saul 2009
         size = torch.outer(left, right)
         # The angle's own derivative cancels, and on the diagonal it is infinite.
@@ -56,6 +56,11 @@ def cross_moment(layer: DenseLayer, covariance: Tensor, left: Tensor, right: Ten
         return torch.addcmul(size * sine, covariance, cosine.neg_().acos_().div_(2 * math.pi))
     correlation = covariance / torch.outer(left, right)
     return _Series.apply(correlation, _hermite(layer, left), _hermite(layer, right))
+
+
+def _root(variance: Tensor) -> Tensor:
+    """The square root, with a finite gradient at zero."""
+    return variance.clamp(min=1e-100).sqrt()
 
 
 # The power of the correlation in each term: the series, then its even and its odd remainder.
@@ -75,7 +80,7 @@ def _hermite(layer: DenseLayer, std: Tensor) -> Tensor:
         (part / 2).square() @ weights - series[:, parity::2].square().sum(1)
         for parity, part in enumerate((values + mirrored, values - mirrored))
     ]
-    return torch.cat([series, torch.stack(rest, 1).clamp(min=1e-100).sqrt()], 1)
+    return torch.cat([series, _root(torch.stack(rest, 1))], 1)
 
 
 class _Series(torch.autograd.Function):
