@@ -92,7 +92,7 @@ class Conformal:
         return self.scores[rank - 1]
 
     def _returned(self, result: Tensor) -> Any:
-        return result if isinstance(self.model, Posterior) else result.numpy()
+        return result if isinstance(self.model, Posterior) else result.numpy(force=True)
 
 
 def _predict(model: Any, X: Any) -> Predictive:
