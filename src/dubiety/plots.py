@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from scipy import stats
 from torch import Tensor
 
-from dubiety import metrics
+from dubiety import data, metrics
 from dubiety.errors import InputError
 from dubiety.estimators import BayesianClassifier, BayesianEstimator, inspection
 from dubiety.predictive import Predictive
@@ -24,6 +24,7 @@ from dubiety.tables import cells
 from dubiety.tables.columns import Category
 
 __all__ = [
+    "band",
     "calibration",
     "effect",
     "predicted_against_actual",
@@ -34,8 +35,37 @@ __all__ = [
 
 # Told apart with any kind of colour vision (after Okabe and Ito).
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a94a0"
+_PALE, _LIGHT = "#d9eaf4", "#8cc0dc"
 _SERIES = [BLUE, ORANGE, "#009e73", "#cc79a7", "#e69f00"]
 _MOST_POINTS, _MOST_CLASSES, _LEAST_IN_BIN = 250, 12, 12
+
+
+def band(
+    predictive: Predictive, x: Any, ax: Axes | None = None, *, level: float = 0.9, output: int = 0
+) -> Axes:
+    """The prediction along `x`, which has one number for each row, within two bands.
+
+    The outer is the interval for a new observation. The inner is that of a normal with the
+    `epistemic_std`, at the same `level`, and is cut where it would pass the outer.
+    """
+    places = _array(data.checked(x, "x").double())
+    if not len(places) == places.size == len(predictive):
+        raise InputError(
+            f"x needs one number for each of {len(predictive):,} rows, not shape {places.shape}."
+        )
+    places, order = np.sort(places, None), places.argsort(None)
+    mean, doubt, lower, upper = (
+        _output(values, output)[order]
+        for values in (predictive.mean, predictive.epistemic_std, *predictive.interval(level))
+    )
+    reach = stats.norm.ppf((1 + level) / 2) * doubt
+    inner = np.clip([mean - reach, mean + reach], lower, upper)
+    ax, name = _axes(ax), f"{100 * level:g}% interval, with noise"
+    ax.fill_between(places, lower, upper, color=_PALE, linewidth=0, label=name)
+    ax.fill_between(places, *inner, color=_LIGHT, linewidth=0, label="The model's own doubt")
+    ax.plot(places, mean, color=BLUE, linewidth=1.5)
+    _readable(ax.xaxis, ax.yaxis)
+    return _finish(ax, "", "", legend=True)
 
 
 def calibration(predictive: Predictive, y: Any, ax: Axes | None = None) -> Axes:
