@@ -1,18 +1,59 @@
 """Small problems and networks that many tests share."""
 
+import copy
 import math
+import random
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import nn
 
 import dubiety
-from dubiety import likelihoods, priors
+from dubiety import checkpoints, likelihoods, priors
 from dubiety.data import as_data
+from dubiety.fitting import METHODS
 from dubiety.methods import MCLMC
 from dubiety.model import Model
 
 BRIEF = MCLMC(chains=2, warmup=160, draws=10, thinning=8)
+
+
+def short(name, **changes):
+    """A short run, for the promises that do not depend on quality."""
+    method = METHODS[name]()
+    options = {"epochs": 20, "chains": 2, "warmup": 40, "draws": 6, "members": 3, "max_steps": 8}
+    options |= changes
+    return replace(
+        method, **{key: options[key] for key in options.keys() & method.options().keys()}
+    )
+
+
+@contextmanager
+def untouched(net):
+    """A block after which `net`, and all global state, must be as they were."""
+
+    def state():
+        backends = torch.backends
+        layers = [
+            (m.training, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)))
+            for m in net.modules()
+        ]
+        tensors = net.named_parameters(remove_duplicate=False)
+        return (
+            (layers, [(name, id(p), p.requires_grad, p.grad, p.dtype) for name, p in tensors]),
+            (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()),
+            (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
+            (backends.mha.get_fastpath_enabled(), backends.cuda.flash_sdp_enabled()),
+            (backends.cudnn.enabled, torch._C._len_torch_function_stack()),
+        )
+
+    before, values = state(), copy.deepcopy(net.state_dict())
+    yield
+    assert state() == before
+    torch.testing.assert_close(net.state_dict(), values, rtol=0, atol=0)
 
 
 def mlp(*widths, activation=nn.Tanh, bias=True):
@@ -51,8 +92,8 @@ class LinearProblem:
         fit = self.y @ torch.linalg.solve(marginal, self.y)
         self.log_evidence = -0.5 * float(fit + marginal.logdet() + rows * math.log(2 * math.pi))
 
-    def fit(self, method, **options):
-        data = (self.x, self.y)
+    def fit(self, method, data=None, **options):
+        data = (self.x, self.y) if data is None else data
         return dubiety.fit(
             self.net, data, self.likelihood, method=method, prior=self.prior, **options
         )
@@ -62,3 +103,37 @@ class LinearProblem:
         drawn = posterior.sample_weights(n)
         weights = torch.cat([drawn["weight"][:, 0], drawn["bias"]], 1)
         return (weights - self.mean) @ torch.linalg.cholesky(self.precision)
+
+
+def _interrupted_at(monkeypatch, path, every, fit):
+    """Fit, breaking off after `every` so many steps until it ends. Counts the runs and steps."""
+    steps = 0
+
+    def is_due(self, done):
+        nonlocal steps
+        steps += 1
+        if steps % every == 0:
+            raise KeyboardInterrupt
+        return steps % every == every - 3
+
+    monkeypatch.setattr(checkpoints.Checkpoint, "_is_due", is_due)
+    for runs in range(1, 100):
+        try:
+            return fit(checkpoint=path), runs, steps
+        except KeyboardInterrupt:
+            continue
+    raise AssertionError("It makes no progress.")
+
+
+def resumes_exactly(monkeypatch, tmp_path, net, data, likelihood, x, **options):
+    def fit(**more):
+        return dubiety.fit(net, data, likelihood, effort="quick", **options, **more)
+
+    with untouched(net):
+        whole, _, steps = _interrupted_at(monkeypatch, tmp_path / "a", 10**9, fit)
+        broken, runs, _ = _interrupted_at(monkeypatch, tmp_path / "b", max(5, steps // 5), fit)
+    assert runs > 3
+    expected = fit()
+    for other in (whole, broken):
+        assert torch.equal(other.sample_functions(x, 5), expected.sample_functions(x, 5))
+        assert other.summary() == expected.summary()

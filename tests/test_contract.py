@@ -1,28 +1,17 @@
 """What every method promises."""
 
-import copy
 import pickle
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from support import mlp, sine
+from support import mlp, short, sine, untouched
 from torch import nn
 
 import dubiety
 from dubiety import metrics
 from dubiety.fitting import METHODS
 
-# Short runs, for the promises that do not depend on quality.
-SHORT = {"epochs": 20, "chains": 2, "warmup": 40, "draws": 6, "members": 3}
-
 pytestmark = pytest.mark.parametrize("name", METHODS)
-
-
-def short(name):
-    method = METHODS[name]()
-    return replace(method, **{key: SHORT[key] for key in SHORT.keys() & method.options().keys()})
 
 
 def network(outputs=1):
@@ -69,22 +58,8 @@ def test_rows_do_not_affect_each_other(name):
 
 def test_module_and_global_state_are_untouched(name):
     net = network()
-    before = copy.deepcopy(net)
-
-    def state():
-        return (
-            torch.get_rng_state().tolist(),
-            np.random.get_state()[1].tolist(),
-            torch.get_num_threads(),
-        )
-
-    outside = state()
-    posterior = fitted(name, net)
-    posterior.predict(sine(5)[0]).sample(2)
-    assert state() == outside
-    torch.testing.assert_close(net.state_dict(), before.state_dict(), rtol=0, atol=0)
-    assert all(layer.training for layer in net.modules())
-    assert all(p.requires_grad and p.grad is None for p in net.parameters())
+    with untouched(net):
+        fitted(name, net).predict(sine(5)[0]).sample(2)
 
 
 def test_survives_saving_pickling_and_changes_to_the_module(name, tmp_path):

@@ -39,7 +39,7 @@ def test_fixed_weights_come_from_the_file_and_the_module_is_left_alone(tmp_path)
 @pytest.mark.parametrize(
     ("net", "message"),
     [
-        (mlp(1, 5, 1), r"0.bias is \(5,\) here and \(4,\) in the file"),
+        (mlp(1, 5, 1), r"0.bias is \(5,\) here and \(4,\) there"),
         (mlp(1, 4, 1, bias=False), "0.bias is absent here"),
         (mlp(1, 4, 1, activation=nn.ReLU), "computes another function"),
         (None, "needs its network"),

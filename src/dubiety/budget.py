@@ -1,6 +1,7 @@
 """The memory budget: work is cut into blocks, and what cannot be cut is checked beforehand."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from dubiety.errors import BudgetError
 
@@ -19,6 +20,11 @@ def require(size: int, what: str, remedy: str) -> None:
             f"{what} would take {size / 2**30:,.1f} GiB, and the limit is "
             f"{LIMIT_BYTES / 2**30:g} GiB. {remedy}"
         )
+
+
+def roomy(size: int, device: Any) -> int:
+    """A block's `size` on `device`. A GPU needs far larger ones to be kept busy."""
+    return size if device.type == "cpu" else 8 * size
 
 
 def spans(total: int, size: int) -> Iterator[slice]:

@@ -29,6 +29,10 @@ class NumericalError(DubietyError, FloatingPointError):
     """A computation left the range of finite numbers."""
 
 
+class RankError(DubietyError, ConnectionError):
+    """Another process of a distributed fit has stopped."""
+
+
 class UndefinedError(DubietyError, AttributeError):
     """The method that was fitted does not define this quantity."""
 

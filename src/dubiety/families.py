@@ -18,6 +18,8 @@ from torch.nn import functional
 
 from dubiety import student
 
+# A label that stands for nothing, as in `torch.nn.CrossEntropyLoss`.
+PADDING = -100
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -244,7 +246,8 @@ class Choices(_Outputs):
 
     def log_prob(self, y: Tensor) -> Tensor:
         index = y.long().expand(self.log_probs.shape[:-1])
-        return self.log_probs.gather(-1, index[..., None])[..., 0]
+        found = self.log_probs.gather(-1, index.clamp(min=0)[..., None])[..., 0]
+        return found.where(index != PADDING, 0)
 
     def sample(self, n: int, seed: list[int]) -> Tensor:
         """Draws ``(n, N, O)`` from the mixture. A row's outputs share a draw of the weights."""

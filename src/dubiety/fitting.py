@@ -7,20 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from dubiety import likelihoods, methods, priors, randomness
-from dubiety.data import as_data
+from dubiety import likelihoods, methods, priors, randomness, ranks
+from dubiety.data import Data, Rows, Shards, as_rows
 from dubiety.errors import InputError
+from dubiety.files import PathLike
 from dubiety.likelihoods import Likelihood
-from dubiety.methods import MAP, MCLMC, SGHMC, Laplace, Method
+from dubiety.methods import MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
 from dubiety.methods.base import Run
 from dubiety.model import Model
 from dubiety.posteriors import Posterior
 from dubiety.priors import Prior
 from dubiety.progress import Progress
+from dubiety.setting import settled
 
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
 _SAMPLING_WORK, _TRAINED_WORK = 3e8, 2e7
+_SAMPLING_WEIGHTS = 20_000_000
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
 
@@ -37,13 +40,16 @@ def fit(
     seed: int = 0,
     progress: bool | None = None,
     effort: str = "default",
+    checkpoint: PathLike | None = None,
+    checkpoint_seconds: float = 60.0,
+    distributed: bool = True,
 ) -> Posterior:
     """Infer a posterior over the weights of `model`, which is left untouched.
 
     Args:
         model: Any module that maps rows of inputs to rows of outputs.
-        data: ``(X, y)`` as tensors or arrays, a `Dataset` or a `DataLoader`. `X` may be a tuple
-            or a mapping, for a module with several arguments.
+        data: ``(X, y)`` as tensors or arrays, a `Dataset`, or a `DataLoader` or other iterable
+            of batches. `X` may be a tuple or a mapping, for a module with several arguments.
         likelihood: ``"gaussian"``, ``"heteroscedastic"``, ``"student_t"``, ``"categorical"``,
             ``"bernoulli"``, ``"poisson"``, or an object from `dubiety.likelihoods`.
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
@@ -56,6 +62,10 @@ def fit(
         progress: Whether to draw a bar. By default, on a terminal or in a notebook, if it is slow.
         effort: ``"quick"``, ``"default"`` or ``"thorough"``: how long a method runs, where its
             options leave that open.
+        checkpoint: A file in which to keep the fit's progress, every `checkpoint_seconds`. The
+            same call takes it up again, and gives what an unbroken run would have.
+        distributed: Whether the processes of `torch.distributed`, if it has been initialised,
+            share this fit. Each of them must then make the call.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
     >>> x = torch.linspace(-2, 2, 100)[:, None]
@@ -67,22 +77,25 @@ def fit(
     chosen, rule = resolve_method(method), priors.resolve(prior)
     if not isinstance(effort, str) or effort not in EFFORTS:
         raise InputError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}.")
+    family = likelihoods.resolve(likelihood)
+    options: dict[str, Any] = {"method": chosen, "likelihood": family, "prior": rule}
+    options |= {"parameters": parameters, "pretrained": pretrained, "effort": effort}
     # The caller may have switched gradients off, which the reference path needs.
-    with torch.inference_mode(False), torch.no_grad():
-        observed, family = as_data(data, seed), likelihoods.resolve(likelihood)
-        joint = Model.build(
-            model, observed, family, rule, parameters if pretrained else "all", pretrained
-        )
-        run = Run(
-            randomness.seeded(seed, joint.network.device), Progress(progress), EFFORTS[effort]
-        )
-        if len(names := joint.network.matching(parameters)) < len(joint.network.layout.slots):
-            joint = _train_the_rest(joint, names, rule, run)
-        notes = _describe(joint, rule)
-        if chosen is None:
-            chosen, reason = _choose(joint)
-            notes = {"why": reason} | notes
-        posterior = chosen.fit(joint, run)
+    with torch.inference_mode(False), torch.no_grad(), ranks.joined(distributed) as team:
+        seed = team.first(seed)
+        observed = as_rows(data, seed, team)
+        with settled(model, observed, options, seed, team, checkpoint, checkpoint_seconds) as net:
+            random = parameters if pretrained else "all"
+            joint = Model.build(net, observed, family, rule, random, pretrained)
+            generator = randomness.seeded(seed, joint.network.device)
+            run = Run(generator, Progress(progress if team.rank == 0 else False), EFFORTS[effort])
+            if len(names := joint.network.matching(parameters)) < len(joint.network.layout.slots):
+                joint = _train_the_rest(joint, names, rule, run)
+            notes = _describe(joint, rule)
+            if chosen is None:
+                chosen, reason = _choose(joint)
+                notes = {"why": reason} | notes
+            posterior = _infer(chosen, joint, run)
     posterior.notes = {"method": chosen.name} | notes | posterior.notes
     return posterior
 
@@ -101,12 +114,30 @@ def resolve_method(method: str | Method) -> Method | None:
 
 def _choose(model: Model) -> tuple[Method, str]:
     """The most accurate method that ends in sensible time, and the reason."""
-    work = len(model.data) * model.network.work_per_row
+    work, data = len(model.data) * model.network.work_per_row, model.data
     if model.pretrained and work > _TRAINED_WORK:
         return Laplace(), "a trained network of this size is best left at its mode"
+    if model.network.size > _SAMPLING_WEIGHTS:
+        return Ensemble(members=4), "with this many weights, samplers' draws would not fit"
     if work > _SAMPLING_WORK:
         return SGHMC(), "with this many rows and weights, sampling has to use minibatches"
+    if not isinstance(data.own if isinstance(data, Shards) else data, Data):
+        return SGHMC(), "the rows are streamed, so sampling has to use minibatches"
     return MCLMC(), "the problem is small enough to sample on all rows, which is most accurate"
+
+
+def _infer(method: Method, model: Model, run: Run) -> Posterior:
+    """Run `method`; on the fixed layers' outputs, where that saves running them again."""
+    # A stream's would go to disk, which the one pass of a Laplace fit does not repay.
+    once = isinstance(method, Laplace) and model.pretrained and not isinstance(model.data, Data)
+    reduced = model.on_features() if method.reuses_features and not once else model
+    posterior = method.fit(reduced, run)
+    if reduced is not model:
+        model.network.assign(reduced.network.weights)
+        predictor = replace(posterior.predictor, network=model.network)
+        posterior = replace(posterior, predictor=predictor)
+        posterior.notes["fixed layers"] = "run once for each row"
+    return posterior
 
 
 def _train_the_rest(model: Model, names: list[str], prior: Prior, run: Run) -> Model:
@@ -121,8 +152,15 @@ def _describe(model: Model, prior: Prior) -> dict[str, str]:
     network = model.network
     total = sum(tensor.numel() for tensor in network.tensors.values())
     return {
-        "data": f"{len(model.data):,} rows",
+        "data": f"{len(model.data):,} rows" + _where(model.data),
         "network": f"{network.size:,} of {total:,} parameters are random; run by {network.path}",
         "likelihood": model.likelihood.name,
         "prior": repr(prior),
     }
+
+
+def _where(data: Rows) -> str:
+    if isinstance(data, Shards):
+        held = "each given them all" if data.everything else "each with its own"
+        return f", over {data.ranks.size} processes, {held}"
+    return "" if isinstance(data, Data) else ", streamed"

@@ -11,20 +11,21 @@ from dubiety.files import PathLike
 from dubiety.posteriors.base import SavedPosterior
 
 
-def load(path: PathLike, model: nn.Module | None = None) -> Any:
+def load(path: PathLike, model: nn.Module | None = None, *, device: str = "cpu") -> Any:
     """Read what `save` wrote. No code in the file is run.
 
-    An estimator's file is complete. A posterior's holds every weight but not the architecture,
-    so it needs `model`: any instance of the same network, which is left untouched.
+    An estimator's file is complete, and its network will run on `device`. A posterior's holds every
+    weight but not the architecture, so it needs `model`: any instance of the same network, which
+    is left untouched, and whose device is used.
     """
-    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    saved = storage.read(path, "cpu" if first is None else first.device)
+    saved = storage.read(path)
     if isinstance(saved, SavedEstimator):
         if model is not None:
             raise InputTypeError(f"{path} holds an estimator, which needs no network: load(path).")
-        return saved.restore()
+        return saved.restore(device)
     if not isinstance(saved, SavedPosterior):
         raise InputError(f"{path} holds neither a posterior nor an estimator.")
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"{path} holds a posterior, which needs its network: load(path, net).")
-    return saved.onto(model)
+    first = next(model.parameters(), None)
+    return storage.moved(saved, "cpu" if first is None else first.device).onto(model)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dubiety.errors import require_count
+from dubiety.families import PADDING
 from dubiety.predictive import Predictive
 
 __all__ = [
@@ -109,8 +110,9 @@ def _shaped(predictive: Predictive, y: Any) -> Tensor:
 
 
 def choices(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor]:
-    """Probabilities ``(labels, classes)`` and the true classes."""
+    """Probabilities ``(labels, classes)`` and the true classes, without any padding."""
     probs = predictive.probs.double()
     if predictive.binary:
         probs = torch.stack([1 - probs.flatten(), probs.flatten()], 1)
-    return probs, predictive.targets(y).flatten().long()
+    labels = predictive.targets(y).flatten().long()
+    return probs.reshape(len(labels), -1)[labels != PADDING], labels[labels != PADDING]

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dubiety import data as rows
-from dubiety.data import Data, Inputs
+from dubiety.data import Data, Inputs, Rows
 from dubiety.errors import InputError, NumericalError
-from dubiety.families import Family, LocationScale
-from dubiety.likelihoods import Continuous, Likelihood, Poisson
+from dubiety.families import PADDING, Family, LocationScale
+from dubiety.graphs import Replayed
+from dubiety.likelihoods import Categorical, Continuous, Likelihood, Poisson
 from dubiety.network import Network
 from dubiety.priors import Hierarchical, Prior
 from dubiety.priors.base import Density, NormalDensity
@@ -31,13 +33,32 @@ class Predictor:
 
     def inputs(self, x: Any) -> Inputs:
         """Raw inputs, checked and made ready for the network."""
+        return self.taking(x)[1]
+
+    def taking(self, x: Any) -> tuple["Predictor", Inputs]:
+        """This predictor for inputs like `x`, which may be longer than the fit's; and `inputs`."""
         if self.columns and (given := rows.column_names(x)):
             if absent := [repr(name) for name in self.columns if name not in given]:
                 raise InputError(f"X lacks columns that the fit had: {', '.join(absent)}.")
             x = x[self.columns]
         x = rows.as_inputs(x)
-        self.network.check(x)
-        return self.network.cast(self.units.inward(x))
+        network, shape = self.network.taking(x), self.target_shape
+        if network.output_shape != self.network.output_shape:
+            shape = self.likelihood.target_shape(network.output_shape)
+        suited = (
+            self if network is self.network else replace(self, network=network, target_shape=shape)
+        )
+        return suited, network.cast(self.units.inward(x))
+
+    def inward(self, data: Data) -> Data:
+        """Raw training rows, checked and in the model's units, with flat targets."""
+        predictor, x = self.taking(data.x)
+        network = predictor.network
+        y = self.likelihood.targets(data.y, network.output_shape).to(network.device)
+        y = y.reshape(len(y), -1)
+        return Data(
+            x, (self.units.targets.inward(y) if self.units.targets else y).to(network.dtype)
+        )
 
     def given(self, f: Tensor, h: Tensor) -> Family:
         """The targets' distribution in the user's units, in float64."""
@@ -67,41 +88,58 @@ class Model:
 
     predictor: Predictor
     prior: Density
-    data: Data
+    data: Rows
     pretrained: bool
 
     @classmethod
     def build(
         cls,
         module: nn.Module,
-        data: Data,
+        data: Rows,
         likelihood: Likelihood,
         prior: Prior,
         parameters: str | Sequence[str] = "all",
         pretrained: bool = False,
     ) -> "Model":
-        network = Network(module, data.x, parameters)
+        sample = data.sample
+        network = Network(module, sample.x, parameters)
         if (final := network.structure.final_operation) in likelihood.applies:
             raise InputError(
                 f"The network ends in {final}, but the {likelihood.name} likelihood needs the raw "
                 "outputs and applies its own link. Remove that last step."
             )
-        y = likelihood.targets(data.y, network.output_shape).to(network.device)
+        likelihood = likelihood.arranged(sample.y, network.output_shape, final)
+        y = likelihood.targets(sample.y, network.output_shape).to(network.device)
         shape, y = tuple(y.shape[1:]), y.reshape(len(y), -1)
+        if isinstance(likelihood, Categorical):
+            _require_shifted(network, sample)
         units = Units()
         # A stated prior, or trained weights, refer to the user's own units.
         if isinstance(prior, Hierarchical) and not pretrained:
             real = y if isinstance(likelihood, Continuous) else None
-            units = Units.standardising(network, data.x, real)
+            units = Units.standardising(network, sample.x, real)
             if real is not None and units.targets is None:
-                _require_reach(network, network.cast(units.inward(rows.take(data.x, slice(64)))), y)
-        y = (units.targets.inward(y) if units.targets else y).to(network.dtype)
+                _require_reach(network, network.cast(units.inward(sample[:64].x)), y)
         if isinstance(likelihood, Continuous):
+            y = (units.targets.inward(y) if units.targets else y).to(network.dtype)
             unit = units.targets.scale if units.targets else y.new_ones(y.shape[1]).double()
             likelihood = likelihood.bound(y, unit)
-        predictor = Predictor(network, likelihood, units, shape, data.columns)
+        predictor = Predictor(network, likelihood, units, shape, sample.columns)
         density = prior.bind(network.layout, network.weights)
-        return cls(predictor, density, Data(network.cast(units.inward(data.x)), y), pretrained)
+        return cls(predictor, density, data.mapped(predictor.inward), pretrained)
+
+    def on_features(self) -> "Model":
+        """The same model, of the network's `head` alone; the fixed layers then run only once."""
+        network = self.network
+        if (head := network.head) is None or (network.reference.norms and not self.pretrained):
+            return self
+        features = rows.derived(
+            self.data, lambda batch: Data(network.features(batch.x), batch.y), network.rows_forward
+        )
+        return replace(
+            self.using(network=head),
+            data=features.mapped(lambda batch: Data(head.cast(batch.x), batch.y.to(head.device))),
+        )
 
     @property
     def network(self) -> Network:
@@ -111,15 +149,23 @@ class Model:
     def likelihood(self) -> Likelihood:
         return self.predictor.likelihood
 
+    @property
+    def faintness(self) -> float:
+        """Below 1 where rows are so few that the automatic prior would flatten a network."""
+        return min(1.0, len(self.data) / 1000)
+
+    def using(self, **parts: Any) -> "Model":
+        """This model with another `network` or `likelihood`."""
+        return replace(self, predictor=replace(self.predictor, **parts))
+
     def steady(self, *, noise: bool = True) -> "Model":
         """The model to optimise: fixed prior scales and, with `noise`, a constant noise level."""
         likelihood = self.likelihood.steady() if noise else self.likelihood
-        predictor = replace(self.predictor, likelihood=likelihood)
         prior, learned = self.prior.steady(), isinstance(self.prior, GroupDensity)
         if learned and isinstance(prior, NormalDensity) and not isinstance(likelihood, Continuous):
             # With no noise level to shrink, few rows would leave the best mode at zero.
-            prior = NormalDensity(prior.precision * min(1, len(self.data) / 1000))
-        return replace(self, predictor=predictor, prior=prior)
+            prior = NormalDensity(prior.precision * self.faintness)
+        return replace(self.using(likelihood=likelihood), prior=prior)
 
     def start(self, stack: int, generator: torch.Generator) -> Tensor:
         """States to begin from: the trained weights, or else independent random ones."""
@@ -129,7 +175,7 @@ class Model:
         else:
             weights = network.initialise(stack, generator)
             if isinstance(self.likelihood, Poisson):  # too far for the optimiser to walk
-                log_rate = (self.data.y.mean(0) + 1e-3).log()
+                log_rate = (self.data.sample.y.mean(0) + 1e-3).log()
                 for head, columns in network.routes().items():
                     if head.bias and head.bias in network.layout.slots:
                         weights[:, network.layout.slots[head.bias].span] += log_rate[columns]
@@ -142,40 +188,75 @@ class Model:
         return torch.cat([weights, h], 1)
 
     def gradient(self, states: Tensor, batch: Data | None = None) -> Tensor:
-        """The gradient of the log joint; with a `batch`, an unbiased estimate of it."""
-        return self._evaluate(states, batch, None)
+        """The gradient of the log joint; with a `batch`, an unbiased estimate of it.
+
+        An estimate is this process's own, and is for the caller to make `Rows.pooled`.
+        """
+        return self._evaluate(states, batch, False)[0]
 
     def log_joint(self, states: Tensor, batch: Data | None = None) -> tuple[Tensor, Tensor]:
         """``log p(y, state | X)`` in the model's units, ``(S,)`` in float64, and its gradient."""
-        value = states.new_zeros(len(states), dtype=torch.float64)
-        return value, self._evaluate(states, batch, value)
+        gradient, value = self._evaluate(states, batch, True)
+        return value, gradient
 
-    def _evaluate(self, states: Tensor, batch: Data | None, value: Tensor | None) -> Tensor:
+    @cached_property
+    def replayed(self) -> Replayed | None:
+        """The CUDA graphs of this model, if its passes can be recorded."""
+        held = isinstance(self.data, Data) and isinstance(self.data.x, Tensor)
+        return Replayed() if held and self.likelihood.pure and self.network.replayable else None
+
+    def _evaluate(self, states: Tensor, batch: Data | None, valued: bool) -> tuple[Tensor, ...]:
+        given = self.data if batch is None else batch
+        if not self.replayed:
+            return tuple(map(given.pooled, self._over(given, valued, states)))
+
+        def over(states: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
+            return self._over(Data(rows[0], rows[1]) if rows else given, valued, states)
+
+        return self.replayed(over, states, *(batch.tensors if batch else ()), key=valued)
+
+    def _over(self, given: Rows, valued: bool, states: Tensor) -> tuple[Tensor, ...]:
         network, likelihood = self.network, self.likelihood
-        batch = self.data if batch is None else batch
         weights, h = states.tensor_split([network.size], 1)
         total = by_h = None
-        for chunk in batch.chunks(network.rows_at_once(len(states))):
+        value, seen = states.new_zeros(len(states) * valued, dtype=torch.float64), 0
+        for chunk in given.chunks(network.rows_at_once(len(states))):
             f, pull = network.vjp(states, chunk.x)
-            if value is None:
-                by_f, part = likelihood.gradient(f, chunk.y, h)
-            else:
+            if valued:
                 fit, by_f, part = likelihood.value_and_gradient(f, chunk.y, h)
                 value += fit
+            else:
+                by_f, part = likelihood.gradient(f, chunk.y, h)
             total = pull(by_f) if total is None else total.add_(pull(by_f))
-            by_h = part if by_h is None else by_h + part
+            by_h, seen = part if by_h is None else by_h + part, seen + len(chunk)
         assert total is not None
         assert by_h is not None
-        factor = len(self.data) / len(batch)
+        factor = len(self.data) / seen
         by_weights, by_hyper = (total if factor == 1 else total.mul_(factor)).tensor_split(
             [network.size], 1
         )
         self.prior.add_gradient(weights, by_weights)
         if h.shape[1]:
             torch.add(likelihood.prior_gradient(h), by_h, alpha=factor, out=by_hyper)
-        if value is not None:
-            value.mul_(factor).add_(self.prior.log_prob(weights) + likelihood.log_prior(h))
-        return total
+        if not valued:
+            return (total,)
+        return total, value.mul_(factor).add_(
+            self.prior.log_prob(weights) + likelihood.log_prior(h)
+        )
+
+
+def _require_shifted(network: Network, data: Data) -> None:
+    """Refuse a Hugging Face language model's labels, which it would have shifted itself."""
+    ids = data.x.get("input_ids") if isinstance(data.x, dict) else data.x
+    config = getattr(network.reference.module, "config", None)
+    generates = hasattr(network.reference.module, "generate")
+    if not generates or getattr(config, "is_encoder_decoder", True) or not isinstance(ids, Tensor):
+        return
+    if ids.shape == data.y.shape and ((ids == data.y) | (data.y == PADDING)).all():
+        raise InputError(
+            "The labels repeat input_ids, but each must be the token that its position predicts. "
+            f"Move them one place to the left, and end each row with {PADDING}."
+        )
 
 
 def _require_reach(network: Network, x: Inputs, y: Tensor) -> None:

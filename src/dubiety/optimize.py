@@ -4,23 +4,22 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any
 
-import numba
 import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from dubiety.checkpoints import resuming
+from dubiety.compiling import cached, compilable
 from dubiety.data import Data
 from dubiety.errors import NumericalError
 from dubiety.likelihoods import Continuous
 from dubiety.model import Model
 from dubiety.priors.base import NormalDensity
 from dubiety.progress import Advance
-from dubiety.vectormath import compilable
 
-Gradient = Callable[[Tensor, Data], Tensor]
+Gradient = Callable[[Tensor, Data, int], Tensor]
 
 _MOMENTUM, _MEMORY, _TINY = 0.9, 0.99, 1e-24
 
@@ -63,27 +62,40 @@ def ascend(
     plan: Plan,
     generator: torch.Generator,
     advance: Advance,
+    memory: Any = None,
 ) -> Tensor:
-    """Climb ``gradient(position, batch)`` from `start` with Adam (Kingma and Ba 2015).
+    """Climb ``gradient(position, batch, step)`` from `start` with Adam (Kingma and Ba 2015).
 
     The `rates` fall linearly to zero over the second half. A network that is not pretrained
-    learns its BatchNorm statistics meanwhile, one set for each row of `start`.
+    learns its BatchNorm statistics meanwhile, one set for each row of `start`. `memory` is
+    whatever `gradient` changes, for a checkpoint.
     """
     position, mean, square = start.clone(), torch.zeros_like(start), torch.zeros_like(start)
     steps, batches = plan.steps, model.data.batches(plan.batch_size, generator)
-    with nullcontext() if model.pretrained else model.network.estimating_statistics(len(start)):
-        for step in range(1, steps + 1):
-            g = gradient(position, next(batches))
+    data, reference = model.data, model.network.reference
+    with nullcontext() if model.pretrained else reference.estimating_statistics(len(start)):
+        state = (position, mean, square, batches, generator, memory, *reference.running)
+        for step in resuming(range(1, steps + 1), *state, skipped=advance):
+            g = data.pooled(gradient(position, next(batches), step - 1))
             debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
             schedule = min(1, step / 10, 2 * (steps + 1 - step) / steps)
             _adam(position, g, mean, square, rates, debias * schedule)
             advance(1)
+    if data.ranks.size > 1:  # each has seen other rows, and may have drawn more noise for them
+        generator.set_state(data.ranks.first(generator.get_state()))
+        for stack in () if model.pretrained else reference.statistics.values():
+            stack.copy_(data.pooled(stack))
     if not position.isfinite().all():
         raise NumericalError(
             "Training left the finite numbers. Check that the network gives finite outputs for "
             "X, and that X and y are not huge for its precision."
         )
     return position
+
+
+def of_joint(model: Model) -> Gradient:
+    """The gradient of the log joint, as `ascend` takes it."""
+    return lambda position, batch, _: model.gradient(position, batch)
 
 
 def _moments(g: Any, mean: Any, square: Any, fast: Any, slow: Any, tiny: Any) -> tuple[Any, Any]:
@@ -103,7 +115,7 @@ def _adam(x: Tensor, g: Tensor, mean: Tensor, square: Tensor, rates: Tensor, siz
     x.addcmul_(mean / square.sqrt(), rates, value=size)
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract", "nsz"}, error_model="numpy")
+@cached(fastmath={"contract", "nsz"}, error_model="numpy")
 def _adam_compiled(x: Any, g: Any, mean: Any, square: Any, rates: Any, size: float) -> None:
     real = x.dtype.type
     constants = (real(1 - _MOMENTUM), real(1 - _MEMORY), real(_TINY))
@@ -130,13 +142,13 @@ def train(
     With few rows, a normal prior would pull a deep network to zero before it had learned
     anything, and zero is a mode. So the prior is faint for the first third of the steps.
     """
-    faint, steps = model, count()
-    if isinstance(model.prior, NormalDensity) and len(model.data) < 1000:
-        precision = model.prior.precision * (len(model.data) / 1000) ** 2
+    faint = model
+    if isinstance(model.prior, NormalDensity) and model.faintness < 1:
+        precision = model.prior.precision * model.faintness**2
         faint = replace(model, prior=NormalDensity(precision))
 
-    def gradient(position: Tensor, batch: Data) -> Tensor:
-        return (faint if 3 * next(steps) < plan.steps else model).gradient(position, batch)
+    def gradient(position: Tensor, batch: Data, step: int) -> Tensor:
+        return (faint if 3 * step < plan.steps else model).gradient(position, batch)
 
     return ascend(model, gradient, states, rates_for(model, states), plan, generator, advance)
 
@@ -155,7 +167,7 @@ def find_mode(model: Model, plan: Plan, generator: torch.Generator, advance: Adv
     half, varying = replace(plan, steps=-(-plan.steps // 2)), model.steady(noise=False)
     states = train(model.steady(), states, half, generator, advance)
     return ascend(
-        varying, varying.gradient, states, rates_for(model, states), half, generator, advance
+        varying, of_joint(varying), states, rates_for(model, states), half, generator, advance
     )
 
 
@@ -168,10 +180,11 @@ def _with_fitted_hyperparameters(
         sample = model.data.spread(16_384)
         f, factor = model.network.forward_all(states[:1], sample.x), len(model.data) / len(sample)
 
-        def gradient(h: Tensor, _: Data) -> Tensor:
+        def gradient(h: Tensor, *_: Any) -> Tensor:
             return factor * likelihood.gradient(f, sample.y, h)[1] + likelihood.prior_gradient(h)
 
-        plan, rates = Plan(200, len(model.data)), torch.full_like(h[0], 0.05)
-        fitted = ascend(model, gradient, h.contiguous(), rates, plan, generator, lambda _: None)
+        plan, rates = Plan(200, len(sample)), torch.full_like(h[0], 0.05)
+        small = replace(model, data=sample)
+        fitted = ascend(small, gradient, h.contiguous(), rates, plan, generator, lambda _: None)
         states[:, model.network.size :] = fitted
     return states

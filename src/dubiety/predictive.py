@@ -47,6 +47,7 @@ class Predictive:
         self.shape = (blocks.rows, *shape)
         self.dtype = dtype
         self.binary = binary  # `probs` is then the probability of a 1 alone
+        self._home: torch.device | None = None  # where results go, if not where they are made
         self.classes = classes  # labels, which `log_prob` then takes in place of numbers
         size = min(blocks.most_rows, budget.BLOCK_BYTES // blocks.bytes_per_row)
         self._spans = list(budget.spans(blocks.rows, size))
@@ -73,6 +74,12 @@ class Predictive:
         changed._kept = [change(family) for family in self._kept]
         changed._make = (lambda rows: change(make(rows))) if make else None
         return changed
+
+    def to(self, device: torch.device | str) -> "Predictive":
+        """This prediction, with its results on `device`."""
+        moved = self._bare()
+        moved._home = torch.device(device)
+        return moved
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -132,19 +139,20 @@ class Predictive:
     def cdf(self, y: Any) -> Tensor:
         """The probability of an observation at or below `y`: targets, or one threshold."""
         values = as_tensor(y, "y")
-        targets = self.targets(values.expand(self.shape) if values.ndim == 0 else values)
+        targets = self._targets(values.expand(self.shape) if values.ndim == 0 else values)
         return self._numeric("cdf", lambda family, rows: family.cdf(targets[rows]).mean(0))
 
     def crps(self, y: Any) -> Tensor:
         """The continuous ranked probability score of each target (Gneiting and Raftery 2007)."""
-        targets = self.targets(y)
+        targets = self._targets(y)
         return self._numeric("crps", lambda family, rows: mixture.crps(family, targets[rows]))
 
     @cached_property
     def probs(self) -> Tensor:
-        """Class probabilities ``(N, classes)``; for a Bernoulli likelihood, those of a 1."""
+        """Class probabilities ``(N, ..., classes)``; for a Bernoulli likelihood, those of a 1."""
         found = self.map("probs", lambda f, _: f.log_probs.exp().mean(0), classes=True)
-        return (found[..., 1].reshape(self.shape) if self.binary else found[:, 0]).to(self.dtype)
+        found = found.reshape(*self.shape, -1).to(self.dtype)
+        return found[..., 1] if self.binary else found
 
     @cached_property
     def entropy(self) -> Tensor:
@@ -165,7 +173,7 @@ class Predictive:
 
     def log_prob(self, y: Any) -> Tensor:
         """The log density or log probability ``(N,)`` of each row's targets."""
-        targets = self.targets(y)
+        targets = self._targets(y)
         found = self.map("log_prob", lambda f, rows: mixture.log_prob(f, targets[rows]))
         return found.to(self.dtype)
 
@@ -176,10 +184,13 @@ class Predictive:
         budget.require(8 * n * self.shape[0] * self._width, f"{n:,} samples", "Ask for fewer.")
         found = self.map("sample", lambda f, rows: f.sample(n, [seed, rows.start]).movedim(0, 1))
         dtype = torch.long if self.is_classification else self.dtype
-        return found.movedim(1, 0).reshape(n, *self.shape).to(self._device, dtype)
+        return found.movedim(1, 0).reshape(n, *self.shape).to(self._home or self._device, dtype)
 
     def targets(self, y: Any) -> Tensor:
         """`y` as checked numbers ``(N, T)`` in float64. Nothing broadcasts."""
+        return self._targets(y).to(self._home)
+
+    def _targets(self, y: Any) -> Tensor:
         if self.classes is not None:
             numbers = {label: number for number, label in enumerate(self.classes)}
             labels = as_labels(y)
@@ -193,7 +204,9 @@ class Predictive:
             raise InputError(f"y has shape {tuple(values.shape)}, but the prediction {self.shape}.")
         if isinstance(first := self._kept[0], Choices):
             classes = first.log_probs.shape[-1]
-            require_whole(values, f"class numbers from 0 to {classes - 1}", classes)
+            require_whole(
+                values, f"class numbers from 0 to {classes - 1}", classes, len(self.shape) > 1
+            )
         return values.reshape(len(self), -1).to(self._device, torch.float64)
 
     @property
@@ -233,7 +246,7 @@ class Predictive:
             raise NumericalError(
                 f"{name} overflowed: some rows lie too far from the training data."
             )
-        return result
+        return result.to(self._home)
 
 
 def as_labels(y: Any) -> list[Any]:

@@ -18,6 +18,18 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
     return torch.Generator(device).manual_seed(int(seed) % 2**64)
 
 
+def next_seed(generator: torch.Generator) -> int:
+    """A seed for a generator of its own."""
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
+def shared(device: torch.device) -> torch.Generator:
+    """The global generator that `borrowed` seeds for `device`."""
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
 def normal(like: Tensor, generator: torch.Generator, *leading: int) -> Tensor:
     """Standard normal draws of shape ``(*leading, *like.shape)``."""
     return like.new_empty((*leading, *like.shape)).normal_(generator=generator)

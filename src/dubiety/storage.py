@@ -43,7 +43,7 @@ def write(path: PathLike, tree: Any) -> None:
         draft.write_bytes(content)
 
 
-def read(path: PathLike, device: torch.device | str = "cpu") -> Any:
+def read(path: PathLike) -> Any:
     """Load the tree that `write` saved."""
     try:
         with refusing("read", path):
@@ -51,7 +51,7 @@ def read(path: PathLike, device: torch.device | str = "cpu") -> Any:
             with safetensors.safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})["dubiety"])
                 # Copied, so that the result does not change if the mapped file does.
-                tensors = {key: file.get_tensor(key).to(device, copy=True) for key in file.keys()}  # noqa: SIM118
+                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         if header["version"] <= VERSION:
             return _decode(header["tree"], tensors)
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
@@ -62,6 +62,15 @@ def read(path: PathLike, device: torch.device | str = "cpu") -> Any:
         f"{path} has format version {header['version']}, and this dubiety reads up to "
         f"{VERSION}. Upgrade dubiety."
     )
+
+
+def moved(tree: Any, device: torch.device | str) -> Any:
+    """A `tree` from `read`, with its tensors on `device`."""
+    if torch.device(device).type == "cpu":
+        return tree
+    tensors: dict[str, torch.Tensor] = {}
+    node = _encode(tree, tensors)
+    return _decode(node, {key: tensor.to(device) for key, tensor in tensors.items()})
 
 
 def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:

@@ -4,9 +4,7 @@ Numba's own are scalar library calls. Single precision uses the approximations b
 few units in 1e-7; double precision keeps the library's.
 """
 
-import hashlib
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,21 +20,6 @@ _ATANH_SERIES = tuple(f32(2 / n) for n in (9, 7, 5, 3, 1))
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC = tuple(map(f32, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)))
 _ROOT_HALF_BITS = int(f32(math.sqrt(0.5)).view(np.int32))
-
-
-def compilable(tensor: Any) -> bool:
-    """Whether a Numba loop can work on a torch tensor."""
-    return bool(tensor.is_cpu and tensor.itemsize >= 4)
-
-
-def edition(*files: Any) -> int:
-    """A number that changes with this file and `files`.
-
-    Numba's cache watches a function's own file and its closure, but not the modules that it
-    calls. A cached function that holds this number in its closure is never stale.
-    """
-    sources = b"".join(Path(file).read_bytes() for file in (__file__, *files))
-    return int(hashlib.sha256(sources).hexdigest()[:8], 16)
 
 
 def _typed_bitcast(_: Any, value: Any) -> Any:

@@ -206,7 +206,7 @@ def test_fisher_is_the_covariance_of_the_score(likelihood, targets, outputs):
     h = model.start(1, torch.Generator())[:, model.network.size :]
     drawn = model.likelihood.given(f[None], h).sample(40_000, [0])[:, 0].double()
     scores = model.likelihood.gradient(f.repeat(len(drawn), 1)[None], drawn, h)[0][0]
-    fisher = Fisher.of(model.likelihood, f, h[0])
+    fisher = Fisher.of(model.likelihood, f, model.data.y[:1], h[0])
     exact = torch.cat(list(fisher.directions(outputs, torch.Generator())))
     torch.testing.assert_close(exact.T @ exact, fisher.summed())
     torch.testing.assert_close(fisher.summed().diag(), fisher.diagonal[0])

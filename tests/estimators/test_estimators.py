@@ -104,7 +104,7 @@ def test_the_density_does_not_spike_on_a_rounded_target():
 def test_string_labels_and_saving(regressor, tmp_path):
     frame, price = houses(200)
     labels = np.where(price > price.median(), "dear", "cheap")
-    classifier = BayesianClassifier(method=BRIEF, effort="quick").fit(frame, labels)
+    classifier = BayesianClassifier(effort="quick").fit(frame, labels)
     assert classifier.score(frame, labels) > 0.9
     for model, y in [(classifier, labels), (regressor, price)]:
         model.save(tmp_path / "model.dub")

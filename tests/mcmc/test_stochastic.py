@@ -8,13 +8,13 @@ from scipy import stats
 from dubiety import randomness
 from dubiety.mcmc import stochastic
 from dubiety.mcmc.metric import Metric
-from dubiety.mcmc.noise import normals
+from dubiety.mcmc.noise import Normals
 from dubiety.mcmc.stochastic import NoisyTarget, Schedule
 
 
 def test_bulk_noise_is_independent_standard_normal_and_seeded():
     like = torch.empty(3, 100_001)
-    source, again = (normals(like, randomness.seeded(0)) for _ in range(2))
+    source, again = (Normals(like, randomness.seeded(0)) for _ in range(2))
     first, second = next(source).flatten(), next(source).flatten()
     assert torch.equal(first, next(again).flatten())
     assert stats.kstest(first, "norm").pvalue > 0.01
@@ -58,9 +58,12 @@ def test_the_step_is_limited_by_curvature_or_by_noise(noise, expected):
 
     def batches():
         while True:
-            yield lambda x, error=noise * torch.randn(500): error - curvature * x  # noqa: B008
+            yield noise * torch.randn(500)
 
-    x, target = torch.zeros(2, 500), NoisyTarget(batches(), None, curvature, 0.5)
+    x, target = (
+        torch.zeros(2, 500),
+        NoisyTarget(batches(), lambda x, error: error - curvature * x, None, curvature, 0.5),
+    )
     size = stochastic.largest_step(target, x, Metric(x + 1), 1.5, randomness.seeded(0))
     assert size.tolist() == pytest.approx([expected] * 2, rel=0.15)
 
@@ -70,7 +73,7 @@ def test_a_diverging_chain_is_put_back_with_a_shorter_step():
         log_density = -0.5 * x.square().sum(1).double()
         return log_density, log_density / 100
 
-    target = NoisyTarget(repeat(torch.neg), assess, torch.ones(2), 1)
+    target = NoisyTarget(repeat(None), lambda x, _: -x, assess, torch.ones(2), 1)
     chains = stochastic.sample(
         stochastic.Langevin(),
         target,

@@ -36,7 +36,7 @@ NETWORKS = {
     "batch norm": (lambda: nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.3)), True),
     "rows second": (lambda: lambda x: functional.dropout(x.transpose(0, 1)).transpose(0, 1), False),
     "alpha": (lambda: nn.AlphaDropout(0.3), False),
-    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), False),
+    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), True),
     "recurrent": (lambda: nn.LSTM(4, 4, 2, dropout=0.3, batch_first=True), False),
 }
 

@@ -100,7 +100,7 @@ def test_sgld_finds_both_modes(method):
 def test_welling_and_teh_is_the_papers_update(monkeypatch):
     problem, (a, b, gamma) = LinearProblem(), (1e-4, 3.0, 0.55)
     noise = torch.randn(6, 1, 4).double()
-    monkeypatch.setattr(stochastic, "normals", lambda *_: iter(noise.clone()))
+    monkeypatch.setattr(stochastic, "Normals", lambda *_: iter(noise.clone()))
     batches = [slice(0, 10), slice(20, 30)] * 3
     monkeypatch.setattr("dubiety.data.Data.batches", lambda data, *_: (data[s] for s in batches))
     method = SGLD.welling_teh(a, b, gamma, chains=1, warmup=2, epochs=1, batch_size=10, draws=1)

@@ -21,7 +21,7 @@ def both_paths(net, x, stack, parameters="all"):
     expected, pull_expected = network.reference.vjp(network.layout, weights, x)
     found, pull = network.vjp(weights, x)
     gradient = torch.randn_like(expected)
-    assert torch.equal(network.forward(weights, x), found)
+    assert torch.equal(network.at(x, several=False)(weights), found)
     return (found, expected), (pull(gradient), pull_expected(gradient))
 
 

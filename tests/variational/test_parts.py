@@ -18,7 +18,7 @@ from dubiety.variational import concrete, filtering
 from dubiety.variational.estimators import Analytic, Graves, LocallySampled, Sampled
 from dubiety.variational.noise import Noise
 from dubiety.variational.normal import VariationalNormal
-from dubiety.variational.objectives import Tempered, Tilted, with_likelihood
+from dubiety.variational.objectives import Tempered, Tilted
 
 
 def flat_model(net):
@@ -126,7 +126,7 @@ def test_graves_sums_the_squares_of_row_gradients():
     mean = torch.cat([model.network.weights, torch.zeros(1)])
     batch, scale = model.data[:12], torch.full_like(mean, 1e-4)
     rows = torch.cat([model.gradient(mean[None], batch[n : n + 1]) / 24 for n in range(12)])
-    tempered = with_likelihood(model, Tempered(model.likelihood, 0.5))
+    tempered = model.using(likelihood=Tempered(model.likelihood, 0.5))
     by_scale = Graves(10_000, Noise(mean, randomness.seeded(0)))(tempered, mean, scale, batch)[1]
     expected = -2 * 2 * rows.square().sum(0) * 1e-8
     torch.testing.assert_close(by_scale[:-1], expected[:-1], rtol=0.08, atol=0)

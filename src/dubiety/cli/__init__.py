@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dubiety.cli.options import inference, labelling, reading, scripting, taking
+from dubiety.cli.options import inference, labelling, reading, running, scripting, taking
 from dubiety.errors import DubietyError
 
 app = typer.Typer(
@@ -51,20 +51,23 @@ def demo(
 
 
 @app.command()
-@taking(labelling, inference, reading, scripting)
+@taking(labelling, inference, reading, running, scripting)
 def fit(
     table: Table,
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A file to keep progress in, and to resume from.")
+    ] = None,
     **shared: Any,
 ) -> None:
     """Learn to predict one column of a table from the others."""
     from dubiety.cli import learning
 
-    learning.fit(table, output, shared)
+    learning.fit(table, output, checkpoint, shared)
 
 
 @app.command()
-@taking(reading, scripting)
+@taking(reading, running, scripting)
 def predict(
     model: Model,
     table: Table,
@@ -91,7 +94,7 @@ def predict(
 
 
 @app.command()
-@taking(labelling, inference, reading, scripting)
+@taking(labelling, inference, reading, running, scripting)
 def evaluate(
     files: Subject, folds: Folds = None, test: Test = None, level: Level = 0.9, **shared: Any
 ) -> None:
@@ -102,7 +105,7 @@ def evaluate(
 
 
 @app.command()
-@taking(labelling, inference, reading, scripting)
+@taking(labelling, inference, reading, running, scripting)
 def report(
     files: Subject,
     output: Page = Path("report.html"),
@@ -118,7 +121,7 @@ def report(
 
 
 @app.command()
-@taking(labelling, reading, scripting)
+@taking(labelling, reading, running, scripting)
 def compare(
     table: Table,
     method: Annotated[list[str] | None, typer.Option(help="A method to try; repeatable.")] = None,
@@ -134,7 +137,7 @@ def compare(
 
 
 @app.command()
-@taking(reading, scripting)
+@taking(reading, running, scripting)
 def suggest(
     model: Model,
     table: Table,

@@ -37,7 +37,7 @@ def run(page: Path | None) -> None:
         for part, path in zip(parts, (train, test), strict=True):
             part.to_csv(path, index=False)
         output.show("\n$ dubiety fit train.csv --target progression -o model.dub")
-        learning.fit(train, model, {"target": "progression"})
+        learning.fit(train, model, None, {"target": "progression"})
         output.show("\n$ dubiety predict model.dub test.csv --above 200 -o out.csv")
         predicting.predict(model, test, predicting.Wanted(0.9, [200], []), None, out, {})
         shown = pd.read_csv(out).loc[:4, "progression":"p_above_200"]

@@ -25,11 +25,15 @@ _DEFAULTS = {
 }
 
 
-def fit(table: Path, path: Path, shared: dict[str, Any]) -> None:
+def fit(table: Path, path: Path, checkpoint: Path | None, shared: dict[str, Any]) -> None:
     output.check(path, table)
+    if checkpoint and checkpoint.resolve() == path.resolve():
+        raise InputError("--checkpoint needs a file of its own, apart from the model.")
     data = sources.for_fitting(table, shared)
-    model = sources.new_model(data, shared).fit(data.X, data.y)
+    model = sources.new_model(data, shared).fit(data.X, data.y, checkpoint=checkpoint)
     model.save(path)
+    if checkpoint:
+        checkpoint.unlink()
     if shared.get("json"):
         described = {"columns": model.encoder_.describe(), "fit": model.posterior_.notes}
         output.show_json(_facts(data) | {"model": str(path)} | described)
@@ -119,7 +123,7 @@ class _Study:
         if len(files) > 2 or (test and (len(files) == 2 or folds is not None)):
             raise InputError("Give MODEL TABLE, or TABLE --target COLUMN with --folds or --test.")
         if len(files) == 2:
-            return cls._of_model(sources.load_model(files[0]), files[1], folds, shared)
+            return cls._of_model(sources.load_model(files[0], shared), files[1], folds, shared)
         data = sources.for_fitting(files[0], shared)
         model = sources.new_model(data, shared)
         if test is None:

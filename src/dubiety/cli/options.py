@@ -52,6 +52,12 @@ def inference(
     """One method, on one network."""
 
 
+def running(
+    device: Annotated[str, typer.Option(help="Where the network runs, such as cuda.")] = "cpu",
+) -> None:
+    """The hardware."""
+
+
 def scripting(
     json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:

@@ -41,7 +41,7 @@ def predict(
 ) -> None:
     output.check(path, model_path, table, held_out)
     output.check_level(wanted.level)
-    model = sources.load_model(model_path)
+    model = sources.load_model(model_path, shared)
     if (thresholds := wanted.above + wanted.below) and isinstance(model, BayesianClassifier):
         raise InputError("--above and --below are for numbers, and this model predicts classes.")
     if not all(map(math.isfinite, thresholds)):
@@ -78,7 +78,7 @@ def suggest(
     shared: dict[str, Any],
 ) -> None:
     output.check(path, model_path, table)
-    model = sources.load_model(model_path)
+    model = sources.load_model(model_path, shared)
     reader, encoder = sources.reader_for(shared, model), model.encoder_
     pool = reader.read(table)
     spelling, name = Spelling.of(pool, encoder.spelling), encoder.origin.get("target")

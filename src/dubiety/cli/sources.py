@@ -41,16 +41,16 @@ class Labelled:
     notes: list[str]
 
 
-def load_model(path: Path) -> BayesianEstimator:
+def load_model(path: Path, shared: dict[str, Any]) -> BayesianEstimator:
     saved = storage.read(path)
     if not isinstance(saved, SavedEstimator):
         raise InputError(f"{path} is not a model of a table, from `dubiety fit` or an estimator.")
-    return saved.restore()
+    return saved.restore(shared.get("device", "cpu"))
 
 
 def new_model(table: Labelled, shared: dict[str, Any]) -> BayesianEstimator:
     settings: dict[str, Any] = {
-        name: shared[name] for name in ("method", "effort") if name in shared
+        name: shared[name] for name in ("method", "effort", "device") if name in shared
     }
     if hidden := shared.get("hidden"):
         if not re.fullmatch(r"evidence|none|[0-9]+([-,][0-9]+)*", hidden):

@@ -135,7 +135,7 @@ def _enter(
     settings: dict[str, Any], train: Data, test: Data, seed: int, rivals: dict[str, dict[str, Any]]
 ) -> Entry:
     start = time.perf_counter()
-    posterior = fitting.fit(data=(train.x, train.y), seed=seed, **settings)
+    posterior = fitting.fit(data=(train.x, train.y), seed=seed, distributed=False, **settings)
     seconds = time.perf_counter() - start
     posterior.predictor = replace(posterior.predictor, columns=train.columns)
     sample = train.spread(_LOO_ROWS)

@@ -19,12 +19,17 @@ from dubiety.curvature.structure import Scheme
 from dubiety.model import Model
 from dubiety.progress import Advance
 
+# Beyond this many outputs, the noise is set from evenly spaced rows.
+_MOST_OUTPUTS = 1 << 22
+
 
 class Evidence:
     """The evidence at the current `weights`, `scales` and hyperparameters `h`.
 
     After `train` or `polish`, call `measure`; after `update`, either `measure` or `factorise`.
     """
+
+    resumable = ("weights", "h", "scales", "generator", "_mode", "_shift", "_trained")
 
     def __init__(self, model: Model, scheme: Scheme, generator: torch.Generator) -> None:
         self.model, self.scheme, self.generator = model, scheme, generator
@@ -33,6 +38,7 @@ class Evidence:
         self.weights, self.h = start.start(1, generator)[0].tensor_split([model.network.size])
         self.learns = self.scales.anchor is not None or len(self.h) > 0
         self._noise: Noise | None = None
+        self._mode: Tensor | None = None  # of the hyperparameters
         self._shift, self._trained = 0.0, False
 
     @property
@@ -52,14 +58,14 @@ class Evidence:
         if not self._trained and self.scales.anchor is not None and not len(self.h):
             # With few rows, the starting scales would pull a deep network to zero, which is a mode.
             # A noise that is learned prevents that by itself.
-            faint = min(1.0, len(self.model.data) / 1000) ** 2
+            faint = self.model.faintness**2
             self.scales = replace(self.scales, precisions=self.scales.precisions * faint)
         model, state = self._conditional(), self._state(self.weights)
         size, settings = model.network.size, (plan, self.generator, advance)
         if self._trained:
             rates = optimize.rates_for(model, state)
             rates[size:] = 0
-            state = optimize.ascend(model, model.gradient, state, rates, *settings)
+            state = optimize.ascend(model, optimize.of_joint(model), state, rates, *settings)
         else:
             state, self._trained = optimize.train(model.steady(), state, *settings), True
         self.weights = state[0, :size]
@@ -83,10 +89,9 @@ class Evidence:
         model, network = self.model, self.model.network
         network.assign(self.weights)
         if len(self.h):
-            f = network.forward_all(self.weights[None], model.data.x)
-            model.predictor.require_finite(f)
-            first, self._noise = self._noise is None, Noise(model.likelihood, f, model.data.y)
-            self._shift = 0.0 if first else self._noise.shift_to(self.h)
+            self._noise = Noise(model.likelihood, *_residuals(model, self.weights))
+            self._shift = 0.0 if self._mode is None else self._noise.shift_to(self.h)
+            self._mode = self._noise.at(0)
             self.h = self._noise.at(self._shift)
         self._curvature, self._log_likelihood = measure(
             model, scheme, self.h, self.generator, advance
@@ -129,4 +134,21 @@ class Evidence:
         )
 
     def _state(self, weights: Tensor) -> Tensor:
-        return torch.cat([weights, self._noise.at(0) if self._noise else self.h])[None]
+        return torch.cat([weights, self.h if self._mode is None else self._mode])[None]
+
+
+def _residuals(model: Model, weights: Tensor) -> tuple[Tensor, Tensor, float]:
+    """Outputs and targets from all processes, and the number that each of them stands for."""
+    network, ranks = model.network, model.data.ranks
+    stride = math.ceil(len(model.data) * math.prod(network.output_shape) / _MOST_OUTPUTS)
+    fs, ys, every = [], [], 0
+    for piece in model.data.pieces():
+        some, every = piece[::stride], every + piece.y.numel()
+        fs.append(network.forward_all(weights[None], some.x)[0])
+        ys.append(some.y.clone())
+    if any(ranks.gather(any(y.shape[1] != model.data.sample.y.shape[1] for y in ys))):
+        # Rows of different lengths share one noise level, so each output can count as a row.
+        fs, ys = ([part.reshape(-1, 1) for part in parts] for parts in (fs, ys))
+    f, y = ranks.cat(torch.cat(fs)), ranks.cat(torch.cat(ys))
+    model.predictor.require_finite(f)
+    return f[None], y, sum(ranks.gather(every)) / y.numel()

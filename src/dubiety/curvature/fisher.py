@@ -1,12 +1,12 @@
 """The likelihood's curvature in the network's outputs: its Fisher information."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from dubiety.families import Choices, Counts, LocationScale
+from dubiety.families import PADDING, Choices, Counts, LocationScale
 from dubiety.likelihoods import Categorical, Likelihood
 from dubiety.likelihoods.base import differentiate
 
@@ -16,18 +16,20 @@ class Fisher:
     """For each row, ``B @ B.T`` with ``B = (I - probs 1.T) diag(root)``; classes have `probs`."""
 
     root: Tensor  # (N, O)
-    probs: Tensor | None = None
+    probs: Tensor | None = None  # (N, O)
+    classes: Categorical | None = None  # which knows the outputs that share a softmax
 
     def __getitem__(self, rows: slice) -> "Fisher":
-        return Fisher(self.root[rows], None if self.probs is None else self.probs[rows])
+        probs = None if self.probs is None else self.probs[rows]
+        return replace(self, root=self.root[rows], probs=probs)
 
     def weighted(self, weights: Tensor) -> "Fisher":
         """With each row counted `weights` ``(N,)`` times."""
-        return Fisher(self.root * weights.sqrt()[:, None], self.probs)
+        return replace(self, root=self.root * weights.sqrt()[:, None])
 
     @classmethod
-    def of(cls, likelihood: Likelihood, f: Tensor, h: Tensor) -> "Fisher":
-        """At outputs ``(N, O)`` and hyperparameters ``(H,)``."""
+    def of(cls, likelihood: Likelihood, f: Tensor, y: Tensor, h: Tensor) -> "Fisher":
+        """At outputs ``(N, O)`` and hyperparameters ``(H,)``. Padding in `y` has none."""
         h = h[None].to(f)
         family = likelihood.given(f[None], h)
         if isinstance(family, Counts):
@@ -43,15 +45,18 @@ class Fisher:
             return cls(root)
         assert isinstance(family, Choices)
         if not isinstance(likelihood, Categorical):
-            return cls((family.log_probs[0].sum(-1) / 2).exp())
-        probs = family.log_probs[0, :, 0].exp()
-        probs = probs.where(probs > 1e-15, 0)  # keeps later products clear of denormals
-        return cls(probs.sqrt(), probs)
+            return cls((family.log_probs[0].sum(-1) / 2).exp() * (y != PADDING))
+        probs = family.log_probs[0].exp() * (y != PADDING)[..., None]
+        probs = likelihood.as_outputs(probs.where(probs > 1e-15, 0))  # clear of denormals
+        return cls(probs.sqrt(), probs, likelihood)
 
     def times(self, vectors: Tensor) -> Tensor:
         """A square root of each row's matrix, times `vectors` ``(..., N or 1, O)``."""
         scaled = self.root * vectors
-        return scaled if self.probs is None else scaled - self.probs * scaled.sum(-1, keepdim=True)
+        if self.probs is None or self.classes is None:
+            return scaled
+        probs, sums = (self.classes.by_position(t) for t in (self.probs, scaled))
+        return scaled - self.classes.as_outputs(probs * sums.sum(-1, keepdim=True))
 
     def directions(self, probes: int, generator: torch.Generator) -> Iterator[Tensor]:
         """Directions ``(N, O)`` whose outer products sum to each row's matrix.
@@ -74,6 +79,10 @@ class Fisher:
         if self.probs is None:
             return self.diagonal.sum(0).diag()
         others = (self.root.square().T @ self.probs).fill_diagonal_(0)
+        if self.classes is not None:
+            places = self.classes.by_position(self.root[0])
+            places = self.classes.as_outputs(torch.ones_like(places).cumsum(0))
+            others *= places[:, None] == places
         return others.sum(1).diag() - others  # a row sums to zero, and this does not cancel
 
 

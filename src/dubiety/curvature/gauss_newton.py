@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubiety import budget
+from dubiety import budget, checkpoints, randomness
 from dubiety.curvature.fisher import Fisher, signs
 from dubiety.curvature.gaussian import BlockGaussian, JointGaussian
 from dubiety.curvature.structure import Scheme, dense_sides
@@ -17,13 +17,16 @@ from dubiety.linalg import dense, kronecker
 from dubiety.linalg.gram import add_gram, symmetric
 from dubiety.model import Model
 from dubiety.network.layers import WeightBlock
-from dubiety.network.linearisation import Linearisation, outer, precise, rows_at_once, with_ones
+from dubiety.network.linearisation import Linearisation, outer, rows_at_once, with_ones
 from dubiety.progress import Advance
+from dubiety.ranks import Ranks
 
 # A layer's input factor is averaged over about this many positions, or all if they are fewer.
 _POSITIONS = 100_000
 # Input factors up to this width are summed in float64, for the sake of collinear columns.
 _NARROW = 128
+# Chunks between the places where a pass can be taken up again.
+_STRETCH = 32
 
 
 @dataclass(frozen=True)
@@ -78,43 +81,42 @@ class Curvature:
         return Precision(self.blocks, form(self.parts, torch.cat(each), scale))
 
 
-Chunks = Iterator[tuple[slice, Linearisation, Fisher]]
+_Chunk = tuple[slice, Linearisation, Fisher]
 
 
 def measure(
     model: Model, scheme: Scheme, h: Tensor, generator: torch.Generator, advance: Advance
 ) -> tuple[Curvature, float]:
     """The curvature and the log likelihood, at the weights that the network holds."""
-    network, outputs = model.network, math.prod(model.network.output_shape)
-    log_likelihoods: list[float] = []
+    network, ranks, outputs = model.network, model.data.ranks, math.prod(model.network.output_shape)
+    own = randomness.seeded(randomness.next_seed(generator) + ranks.rank, network.device)
+    total = (_Whole if scheme.structure == "full" else _Blockwise)(model, scheme, own)
+    held = outputs * (outputs + 2 * network.size) if scheme.structure == "full" else 6 * outputs
+    size, fit = rows_at_once(network, held), h.new_zeros((), dtype=torch.float64)
 
-    def chunks(data: Data, blocks: Sequence[WeightBlock], values_per_row: int) -> Chunks:
-        for rows in budget.spans(len(data), rows_at_once(network, values_per_row)):
+    def chunks(data: Data, blocks: Sequence[WeightBlock], counts: bool) -> Iterator[_Chunk]:
+        for rows in budget.spans(len(data), size):
             batch = data[rows]
             linear = Linearisation(network, blocks, batch.x)
-            if data is model.data:
-                model.predictor.require_finite(linear.output)
+            if counts:
                 family = model.likelihood.given(linear.output[None].double(), h[None].double())
-                log_likelihoods.append(float(family.log_prob(batch.y).sum()))
+                fit.add_(family.log_prob(batch.y).sum() + 0 * linear.output.sum())
                 advance(len(batch))
-            yield rows, linear, Fisher.of(model.likelihood, linear.output, h)
+            yield rows, linear, Fisher.of(model.likelihood, linear.output, batch.y, h)
 
-    if scheme.structure == "full":
-        every = chunks(model.data, scheme.blocks, outputs * (outputs + 2 * network.size))
-        return Curvature(scheme.blocks, _whole(model, scheme, every, generator)), sum(
-            log_likelihoods
-        )
-    data, counts = model.data, torch.ones(len(model.data), device=network.device)
-    if scheme.skips_rows:
-        traces = torch.cat([f.diagonal.sum(1) for _, _, f in chunks(data, [], 6 * outputs)])
-        kept, counts = _informative(traces, generator)
-        data = data[kept]
-    weighted = (
-        (rows, linear, fisher.weighted(counts[rows]))
-        for rows, linear, fisher in chunks(data, scheme.blocks, 6 * outputs)
-    )
-    parts = _blockwise(model, scheme, len(data), weighted, generator)
-    return Curvature(scheme.blocks, parts), sum(log_likelihoods)
+    with checkpoints.apart():
+        for data in checkpoints.resuming(model.data.chunks(_STRETCH * size), total, own, fit):
+            if not scheme.skips_rows:
+                for _, linear, fisher in chunks(data, scheme.blocks, True):
+                    total.add(linear, fisher, len(model.data))
+                continue
+            traces = torch.cat([fisher.diagonal.sum(1) for _, _, fisher in chunks(data, [], True)])
+            kept, counts = _informative(traces, own)
+            among = len(model.data) * len(kept) // len(data)
+            for rows, linear, fisher in chunks(data[kept], scheme.blocks, False):
+                total.add(linear, fisher.weighted(counts[rows]), among)
+    model.predictor.require_finite(fit := ranks.sum(fit))
+    return Curvature(scheme.blocks, total.parts(ranks)), float(fit)
 
 
 def _informative(traces: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -127,39 +129,59 @@ def _informative(traces: Tensor, generator: torch.Generator) -> tuple[Tensor, Te
     return kept, 1 / chances[kept]
 
 
-def _whole(model: Model, scheme: Scheme, chunks: Chunks, generator: torch.Generator) -> Tensor:
-    network, filled = model.network, 0
-    rank = len(model.data) * math.prod(network.output_shape)
-    shape = (min(rank, network.size), network.size)
-    total = torch.zeros(shape, dtype=torch.float64, device=network.device)
-    for _, linear, fisher in chunks:
-        directions = torch.stack(list(fisher.directions(scheme.probes, generator)))
-        parts = [part.flatten(2) for part in linear.jacobians(scheme.blocks, directions)]
-        jacobian = _finite(torch.cat(parts, 2).flatten(0, 1))
-        if rank < network.size:
-            total[filled : (filled := filled + len(jacobian))] = jacobian
+class _Whole:
+    """The rows of ``J``, while they are fewer than the weights, and then ``J.T @ J``."""
+
+    resumable = ("_jacobians", "_gram")
+
+    def __init__(self, model: Model, scheme: Scheme, generator: torch.Generator) -> None:
+        self._network, self._blocks, self._generator = model.network, scheme.blocks, generator
+        self._by_rows = len(model.data) * math.prod(model.network.output_shape) < model.network.size
+        self._jacobians: list[Tensor] = []
+        size = 0 if self._by_rows else model.network.size
+        self._gram = torch.zeros(size, size, dtype=torch.float64, device=model.network.device)
+
+    def add(self, linear: Linearisation, fisher: Fisher, among: int) -> None:
+        directions = torch.stack(list(fisher.directions(fisher.root.shape[1], self._generator)))
+        parts = [part.flatten(2) for part in linear.jacobians(self._blocks, directions)]
+        jacobian = torch.cat(parts, 2).flatten(0, 1)
+        if self._by_rows:
+            self._jacobians.append(jacobian)
         else:
-            add_gram(total, jacobian.double())
-    return total
+            add_gram(self._gram, jacobian.double())
+
+    def parts(self, ranks: Ranks) -> Tensor:
+        if not self._by_rows:
+            return _finite(ranks.sum(self._gram))
+        jacobian, size = _finite(ranks.cat(torch.cat(self._jacobians)).double()), self._network.size
+        return (
+            jacobian if len(jacobian) < size else add_gram(jacobian.new_zeros(size, size), jacobian)
+        )
 
 
-def _blockwise(
-    model: Model, scheme: Scheme, count: int, chunks: Chunks, generator: torch.Generator
-) -> list[kronecker.Kronecker | kronecker.Diagonal]:
-    like = torch.empty(0, dtype=precise(model.network.dtype), device=model.network.device)
-    factored = scheme.structure == "kronecker"
-    sums = {
-        block: _Factors(block, like, count)
-        if factored and block.is_layer
-        else _Squares(block, like)
-        for block in scheme.blocks
-    }
-    hidden = [block for block in scheme.blocks if block.is_layer and not block.final]
-    others = [block for block in scheme.blocks if not block.is_layer]
-    for rows, linear, fisher in chunks:
+class _Blockwise:
+    """Kronecker factors or a diagonal, for each block."""
+
+    resumable = ("_sums",)
+
+    def __init__(self, model: Model, scheme: Scheme, generator: torch.Generator) -> None:
+        like = torch.empty(0, dtype=model.network.dtype, device=model.network.device)
+        factored = scheme.structure == "kronecker"
+        self._scheme, self._generator = scheme, generator
+        self._sums = [
+            (_Factors if factored and block.is_layer else _Squares)(block, like)
+            for block in scheme.blocks
+        ]
+
+    def add(self, linear: Linearisation, fisher: Fisher, among: int) -> None:
+        """Add a chunk, which is `among` about so many rows in all."""
+        scheme, generator = self._scheme, self._generator
+        sums = dict(zip(scheme.blocks, self._sums, strict=True))
+        hidden = [block for block in scheme.blocks if block.is_layer and not block.final]
+        others = [block for block in scheme.blocks if not block.is_layer]
         for block in scheme.blocks:
             if block.is_layer:
-                sums[block].add_inputs(linear, rows, fisher)
+                sums[block].add_inputs(linear, fisher, among)
             if block.final:
                 sums[block].add_fisher(fisher)
         for direction in fisher.directions(scheme.probes if hidden else 0, generator):
@@ -168,7 +190,9 @@ def _blockwise(
         for span, direction in _passes(scheme, fisher, generator) if others else ():
             for block, g in zip(others, linear.gradients(others, span, direction), strict=True):
                 sums[block].add_gradients(g)  # type: ignore[union-attr]
-    return [total.curvature() for total in sums.values()]
+
+    def parts(self, ranks: Ranks) -> list[kronecker.Kronecker | kronecker.Diagonal]:
+        return [total.curvature(ranks) for total in self._sums]
 
 
 def _passes(
@@ -187,10 +211,12 @@ def _passes(
 class _Squares:
     """The diagonal of one block."""
 
+    resumable = ("total",)
+
     def __init__(self, block: WeightBlock, like: Tensor) -> None:
         self.block, self.total = block, like.new_zeros(block.shape)
 
-    def add_inputs(self, linear: Linearisation, rows: slice, fisher: Fisher) -> None:
+    def add_inputs(self, linear: Linearisation, fisher: Fisher, among: int) -> None:
         self.inputs = with_ones(self.block, linear.inputs(self.block))
 
     def add_fisher(self, fisher: Fisher) -> None:
@@ -206,8 +232,8 @@ class _Squares:
     def add_gradients(self, gradients: Tensor) -> None:
         self.total += gradients.square().sum(0)
 
-    def curvature(self) -> kronecker.Diagonal:
-        return kronecker.Diagonal(_finite(self.total))
+    def curvature(self, ranks: Ranks) -> kronecker.Diagonal:
+        return kronecker.Diagonal(_finite(ranks.sum(self.total)))
 
 
 class _Factors:
@@ -218,29 +244,32 @@ class _Factors:
     of Eschenhagen et al. 2023).
     """
 
-    def __init__(self, block: WeightBlock, like: Tensor, rows: int) -> None:
-        self.block, self.dtype, self.rows = block, like.dtype, rows
+    resumable = ("units", "columns", "count", "stride", "seen")
+
+    def __init__(self, block: WeightBlock, like: Tensor) -> None:
+        self.block, self.dtype = block, like.dtype
         self.units, self.columns = (
             like.new_zeros(block.shape[0], *[width] * (1 + is_dense))
             for width, is_dense in zip(block.shape[1:], dense_sides(block), strict=True)
         )
         if block.shape[2] <= _NARROW:
             self.columns = self.columns.double()
-        self.count, self.stride = 0.0, 0
+        self.count, self.stride, self.seen = like.new_zeros((), dtype=torch.float64), 0, 0
 
-    def add_inputs(self, linear: Linearisation, rows: slice, fisher: Fisher) -> None:
+    def add_inputs(self, linear: Linearisation, fisher: Fisher, among: int) -> None:
         block = self.block
         if not self.stride:
             positions = 1 if block.pooled else linear.inputs(block, slice(1)).shape[2]
             enough = max(_POSITIONS, 100 * block.shape[2])
-            self.stride = max(1, min(positions, self.rows * positions // enough))
-        keep = slice(-rows.start % self.stride, None, self.stride)
-        if keep.start < rows.stop - rows.start:
+            self.stride = max(1, min(positions, among * positions // enough))
+        keep = slice(-self.seen % self.stride, None, self.stride)
+        self.seen += len(fisher.root)
+        if keep.start < len(fisher.root):
             a = with_ones(block, linear.inputs(block, keep))
             a = a.mean(2, keepdim=True) if block.pooled else a
             traces = fisher[keep].diagonal.sum(1) + 1e-20
             self._add(self.columns, (a * traces.sqrt()[:, None, None]).flatten(1, 2))
-            self.count += float(traces.sum()) * a.shape[2]
+            self.count += traces.sum() * a.shape[2]
 
     def add_fisher(self, fisher: Fisher) -> None:
         self.units += fisher.summed() if self.units.ndim == 3 else fisher.diagonal.sum(0)
@@ -248,11 +277,10 @@ class _Factors:
     def add_signal(self, g: Tensor) -> None:
         self._add(self.units, g.sum(2) if self.block.pooled else g.flatten(1, 2))
 
-    def curvature(self) -> kronecker.Kronecker:
-        units, columns = (
-            _finite(symmetric(f) if f.ndim == 3 else f) for f in (self.units, self.columns)
-        )
-        return kronecker.Kronecker(units, columns / self.count, self.dtype)
+    def curvature(self, ranks: Ranks) -> kronecker.Kronecker:
+        sums = (ranks.sum(self.units), ranks.sum(self.columns))
+        units, columns = (_finite(symmetric(f) if f.ndim == 3 else f) for f in sums)
+        return kronecker.Kronecker(units, columns / float(ranks.sum(self.count)), self.dtype)
 
     def _add(self, total: Tensor, rows: Tensor) -> None:
         if total.ndim == 2:

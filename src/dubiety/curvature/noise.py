@@ -27,10 +27,11 @@ class Noise:
 
     They go to their mode. Training residuals understate the noise, so the evidence then moves
     every log noise level by one shift ``t``, which multiplies the curvature by ``exp(-2 t)``.
+    Each row counts `weight` times.
     """
 
-    def __init__(self, likelihood: Likelihood, f: Tensor, y: Tensor) -> None:
-        self._likelihood, self._f, self._y = likelihood, f, y
+    def __init__(self, likelihood: Likelihood, f: Tensor, y: Tensor, weight: float) -> None:
+        self._likelihood, self._f, self._y, self._weight = likelihood, f, y, weight
         self._mode = likelihood.start(f, y)
         self._levels = torch.zeros_like(self._mode)
         if isinstance(likelihood, Continuous):
@@ -55,7 +56,8 @@ class Noise:
     def log_likelihood(self, h: Tensor) -> float:
         blocks = zip(self._f.split(256, 1), self._y.split(256), strict=True)
         given = self._likelihood.given
-        return sum(float(given(f.double(), h[None].double()).log_prob(y).sum()) for f, y in blocks)
+        total = sum(given(f.double(), h[None].double()).log_prob(y).sum() for f, y in blocks)
+        return self._weight * float(total)
 
     def improved(self, shift: float, gamma: float, rank: int) -> float:
         """A better shift; for normal noise it tends to ``variance = RSS / (N - gamma)``.
@@ -82,7 +84,7 @@ class Noise:
         if not is_plain(self._likelihood):
             return float((self._gradient(h) * self._levels).sum())
         prior = float(self._likelihood.prior_gradient(h).sum())
-        return self._squares * math.exp(-2 * shift) - self._y.numel() + prior
+        return self._weight * (self._squares * math.exp(-2 * shift) - self._y.numel()) + prior
 
     @cached_property
     def _squares(self) -> float:
@@ -93,9 +95,11 @@ class Noise:
 
     def _gradient(self, h: Tensor) -> Tensor:
         likelihood = self._likelihood
-        return likelihood.gradient(self._f, self._y, h)[1] + likelihood.prior_gradient(h)
+        return self._weight * likelihood.gradient(self._f, self._y, h)[
+            1
+        ] + likelihood.prior_gradient(h)
 
     def _loss(self, values: np.ndarray) -> tuple[float, np.ndarray]:
-        h, count = self._mode.new_tensor(values)[None], self._y.numel()
+        h, count = self._mode.new_tensor(values)[None], self._weight * self._y.numel()
         value = self.log_likelihood(h[0]) + float(self._likelihood.log_prior(h))
         return -value / count, -self._gradient(h)[0].double().numpy(force=True) / count

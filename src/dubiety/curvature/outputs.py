@@ -8,7 +8,7 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from dubiety.families import Choices, Family, LocationScale
+from dubiety.families import PADDING, Choices, Family, LocationScale
 from dubiety.likelihoods import Continuous, Likelihood
 from dubiety.model import Predictor
 
@@ -99,7 +99,9 @@ def integrate(
     return predictor.outward(family)
 
 
-def narrowing(likelihood: Likelihood, mean: Tensor, deviations: Tensor, h: Tensor) -> float:
+def narrowing(
+    likelihood: Likelihood, mean: Tensor, deviations: Tensor, y: Tensor, h: Tensor
+) -> float:
     """The factor on `deviations` ``(S, N, O)`` of training logits that keeps them self-consistent.
 
     The approximation prices a deviation by a quadratic. A confident classifier has almost no
@@ -115,9 +117,10 @@ def narrowing(likelihood: Likelihood, mean: Tensor, deviations: Tensor, h: Tenso
         return family.log_probs
 
     at_mode = log_probs(mean)
+    probs = at_mode.exp() * (y != PADDING)[..., None]
 
     def divergence(factor: float) -> float:
-        return float((at_mode.exp() * (at_mode - log_probs(mean + factor * deviations))).sum())
+        return float((probs * (at_mode - log_probs(mean + factor * deviations))).sum())
 
     quadratic = divergence(_SMALL) / _SMALL**2
     if not divergence(1.0) > quadratic > 0:

@@ -46,7 +46,7 @@ class Scheme:
                 f"The full curvature of {size:,} weights on {rows:,} rows",
                 "Use structure='kronecker' or parameters='last_layer'.",
             )
-        blocks, text = partition(model.network, model.data.x), " Gauss-Newton"
+        blocks, text = partition(model.network, model.data.sample.x), " Gauss-Newton"
         if structure == "auto":
             structure = _richest(blocks, rows * outputs, effort)
             text += ", the richest that fits the budget"

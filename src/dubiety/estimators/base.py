@@ -16,7 +16,7 @@ from torch import nn
 from dubiety import budget, fitting, randomness, storage
 from dubiety.errors import InputError, require_count
 from dubiety.estimators import selection
-from dubiety.estimators.validation import NotFittedError, as_frame, as_targets, has_names
+from dubiety.estimators.validation import NotFittedError, as_device, as_frame, as_targets, has_names
 from dubiety.files import PathLike
 from dubiety.likelihoods import Likelihood
 from dubiety.methods import Method
@@ -48,6 +48,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         random_state: The seed; `None` for a fresh one at each fit.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
         progress: Whether to draw a bar. By default, on a terminal or in a notebook, if it is slow.
+        device: Where the network runs, such as ``"cuda"``. Results always come back to the CPU.
 
     Attributes:
         posterior_: The `Posterior` over the network, whose inputs are the encoded columns.
@@ -70,6 +71,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         *,
         activation: str = "relu",
         progress: bool | None = None,
+        device: str = "cpu",
     ) -> None:
         self.method = method
         self.hidden = hidden
@@ -77,13 +79,17 @@ class BayesianEstimator(BaseEstimator, ABC):
         self.random_state = random_state
         self.activation = activation
         self.progress = progress
+        self.device = device
 
     @abstractmethod
     def _task(self, y: np.ndarray, method: Method | None) -> Task: ...
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to a pandas or Polars frame, or an array. If that fails, an earlier fit is kept."""
-        frame = as_frame(X)
+    def fit(self, X: Any, y: Any, *, checkpoint: PathLike | None = None) -> Self:
+        """Fit to a pandas or Polars frame, or an array. If that fails, an earlier fit is kept.
+
+        `checkpoint` is as for `dubiety.fit`.
+        """
+        frame, device = as_frame(X), as_device(self.device)
         targets = as_targets(y, len(frame))
         if len(frame) == 1:
             raise InputError("Only 1 sample was given; error bars need at least two rows.")
@@ -100,13 +106,15 @@ class BayesianEstimator(BaseEstimator, ABC):
             hidden = self._hidden()
         widths = [encoder.width, *hidden, task.outputs]
         posterior = fitting.fit(
-            dense_network(widths, self.activation, seed),
+            dense_network(widths, self.activation, seed).to(device),
             data,
             task.likelihood,
             method=self.method,
             seed=seed,
             progress=self.progress,
             effort=self.effort,
+            checkpoint=checkpoint,
+            distributed=False,
         )
         posterior.notes |= notes
         names = list(frame.columns) if has_names(X) else None
@@ -121,7 +129,7 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     def predict_encoded(self, inputs: np.ndarray) -> Predictive:
         """As `predict_dist`, for rows from `encode`."""
-        return self.posterior_.predictive(inputs, torch.float64)
+        return self.posterior_.predictive(inputs, torch.float64).to("cpu")
 
     @abstractmethod
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> torch.Tensor:
@@ -159,6 +167,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         fitted, parameters = self._fitted(), self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             parameters["random_state"] = None
+        del parameters["device"]  # the file may be opened where there is no such thing
         saved = SavedEstimator(self.kind, parameters, fitted, SavedPosterior.of(self.posterior_))
         storage.write(path, saved)
 
@@ -237,8 +246,8 @@ class SavedEstimator:
     fitted: Fitted
     posterior: SavedPosterior
 
-    def restore(self) -> BayesianEstimator:
-        estimator = BayesianEstimator.kinds[self.kind](**self.parameters)
-        network = dense_network(self.fitted.widths, self.fitted.activation)
-        estimator._adopt(self.fitted, self.posterior.onto(network))
+    def restore(self, device: str = "cpu") -> BayesianEstimator:
+        estimator = BayesianEstimator.kinds[self.kind](**self.parameters, device=device)
+        network = dense_network(self.fitted.widths, self.fitted.activation).to(as_device(device))
+        estimator._adopt(self.fitted, storage.moved(self.posterior, device).onto(network))
         return estimator

@@ -50,7 +50,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         return predictive
 
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
-        logits = self.posterior_.sample_functions(inputs, n, seed=seed).double()
+        logits = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
         return self._narrowed(Choices(logits.log_softmax(-1))).log_probs.exp()
 
     def _narrowed(self, family: Choices) -> Choices:

@@ -49,7 +49,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         return predictive.through(logs.family) if logs else predictive
 
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
-        drawn = self.posterior_.sample_functions(inputs, n, seed=seed).double()
+        drawn = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
         drawn, logs = drawn.reshape(n, len(inputs), -1), self.fitted_.target["logs"]
         return logs.outward(drawn) if logs else drawn
 

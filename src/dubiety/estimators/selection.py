@@ -35,6 +35,7 @@ def by_evidence(
             build([x.shape[1], *hidden, outputs]),
             data,
             likelihood,
+            distributed=False,
             method=Laplace(structure=structure),
             seed=seed,
             effort=effort,

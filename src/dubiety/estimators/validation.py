@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import sklearn.exceptions
+import torch
 from sklearn.utils import check_array
 
 from dubiety.errors import DubietyError, InputError, InputTypeError
@@ -72,3 +73,12 @@ def as_targets(y: Any, rows: int) -> np.ndarray:
         row = np.argwhere(missing)[0, 0]
         raise InputError(f"y holds NaN (a missing value) at row {row}, counting from 0.")
     return targets
+
+
+def as_device(name: Any) -> torch.device:
+    """The device of this `name`, if this machine has it."""
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=name).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"device={name!r} cannot be used here: {cause}") from error

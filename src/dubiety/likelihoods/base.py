@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from dubiety.errors import InputError
-from dubiety.families import Family
+from dubiety.families import PADDING, Family
 
 
 class Likelihood(ABC):
@@ -22,6 +23,9 @@ class Likelihood(ABC):
     name: ClassVar[str]
     # Final operations of a network that this likelihood would apply a second time.
     applies: ClassVar[tuple[str, ...]] = ()
+
+    # Whether its gradients depend on nothing but their arguments.
+    pure: ClassVar[bool] = True
 
     @abstractmethod
     def given(self, f: Tensor, h: Tensor) -> Family:
@@ -36,6 +40,14 @@ class Likelihood(ABC):
         """The summed log density ``(S,)`` in float64, followed by its two gradients."""
         value = self.given(f, h).log_prob(y).sum((1, 2), dtype=torch.float64)
         return value, *self.gradient(f, y, h)
+
+    def arranged(self, y: Tensor, output_shape: tuple[int, ...], final: str | None) -> Self:
+        """This likelihood for a network whose `final` operation makes such outputs."""
+        return self
+
+    def target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """That of one row's targets, for outputs of another shape than in the fit."""
+        return output_shape
 
     def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
         """`y`, checked against the shape of one row's output. Nothing broadcasts."""
@@ -65,6 +77,23 @@ class Likelihood(ABC):
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Wrapper(Likelihood):
+    """The `inner` likelihood, whose gradient a subclass changes."""
+
+    inner: Likelihood
+
+    @property
+    def pure(self) -> bool:  # type: ignore[override]
+        return self.inner.pure
+
+    def given(self, f: Tensor, h: Tensor) -> Family:
+        return self.inner.given(f, h)
+
+    def prior_gradient(self, h: Tensor) -> Tensor:
+        return self.inner.prior_gradient(h)
+
+
 def differentiate(function: Callable[..., Tensor], *arguments: Tensor) -> tuple[Tensor, ...]:
     """The gradients of the sum of `function`, by autograd."""
     with torch.inference_mode(False), torch.enable_grad():
@@ -76,10 +105,12 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def require_whole(y: Tensor, what: str, below: float = math.inf) -> None:
+def require_whole(y: Tensor, what: str, below: float = math.inf, padded: bool = False) -> None:
     """Refuse targets that are not whole numbers from 0 up to but excluding `below`."""
     values = y.double()
     wrong = (values < 0) | (values >= below) | (values != values.floor())
+    if padded:
+        wrong &= values != PADDING
     if wrong.any():
         place = tuple(wrong.nonzero()[0].tolist())
         raise InputError(f"y must hold {what}, but row {place[0]} has {float(values[place]):g}.")

@@ -9,7 +9,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from dubiety import vectormath
+from dubiety import compiling
+from dubiety.compiling import cached
 from dubiety.vectormath import exp, log, tanh
 
 _BLOCK = 1024  # rows summed in the working precision; the blocks are summed in float64
@@ -52,9 +53,9 @@ def _rows(
 
 
 def _cached_entry() -> Any:
-    edition = vectormath.edition()
+    edition = compiling.edition()
 
-    @numba.njit(cache=True, nogil=True, error_model="numpy")
+    @cached(error_model="numpy")
     def gradient(f, y, h, base, floor, levels, swing, df, value, by_f, by_h):  # type: ignore[no-untyped-def]
         """Fill the last three. Rows come last in `f` and `y`. `df` is 0 if `h` ends with it."""
         real, targets = f.dtype.type, len(y)

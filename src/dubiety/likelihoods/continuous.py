@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubiety.compiling import compilable
 from dubiety.errors import InputError, InputTypeError, require_positive
 from dubiety.families import LOG_ROOT_TWO_PI, LocationScale
 from dubiety.likelihoods import compiled
 from dubiety.likelihoods.base import Likelihood, differentiate
 from dubiety.storage import UNSAVED, storable
-from dubiety.vectormath import compilable
 
 # Input-dependent noise stays within a factor exp(_SWING) of the overall level, however far an
 # input lies from the data.
@@ -78,6 +78,10 @@ class Continuous(Likelihood):
                 raise InputError("Give a fixed noise level or a noise_prior, not both.")
 
     @property
+    def pure(self) -> bool:  # type: ignore[override]
+        return self.noise_prior is None  # a distribution checks its arguments on the host
+
+    @property
     def fixed_scale(self) -> float | None:
         return None
 
@@ -115,11 +119,21 @@ class Continuous(Likelihood):
         can_spike = self.varies or self.fixed_df != math.inf
         guarded = can_spike and self.fixed_scale is None and self.noise_prior is None
         floor = y.new_tensor([_floor(column) if guarded else 0 for column in y.T])
+        if len(priors) < 2 and (offset == offset[0]).all() and not floor.any():
+            offset, floor, unit = offset[:1], floor[:1], unit[:1]  # for any number of outputs
         return replace(self, _calibration=Calibration(offset.to(y), floor, unit, mean, std**-2))
 
     def steady(self) -> Self:
         # Input-dependent noise would explain away the rows that are not yet fitted.
         return replace(self, _level=True)
+
+    def target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.varies or len(self._calibration.offset) > 1:
+            raise InputError(
+                f"X gives outputs of shape {output_shape}, unlike those of the fit, and each "
+                "output has a noise level of its own. Fit with per_output=False."
+            )
+        return output_shape
 
     def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
         if not self.varies:
@@ -159,6 +173,8 @@ class Continuous(Likelihood):
         targets, hyper = np.ascontiguousarray(y.numpy().T), h.numpy().copy()
         value, by_f, by_h = np.zeros(len(outputs)), np.empty_like(outputs), np.empty_like(hyper)
         base, floor = self._calibration.offset.numpy(), self._calibration.floor.numpy()
+        if len(base) < len(targets):
+            base, floor = base.repeat(len(targets)), floor.repeat(len(targets))
         levels = hyper.shape[1] - self.learns_tails
         swing = _SWING if self.varies and not self._level else 0.0
         df = float(self.fixed_df or 0)

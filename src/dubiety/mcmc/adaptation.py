@@ -1,11 +1,13 @@
 """Running a Hamiltonian kernel: tune the step size and the metric, freeze them, and draw."""
 
 import math
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from dubiety import randomness
+from dubiety.checkpoints import resuming
 from dubiety.errors import NumericalError
 from dubiety.mcmc import metric as metrics
 from dubiety.mcmc.hamiltonian import Kernel, Point, energy, leapfrog
@@ -63,23 +65,29 @@ def warm_up(
     kernel's acceptance by stochastic approximation, and its second half is averaged.
     """
     metric, size = Metric(torch.ones_like(point.position)), torch.ones_like(point.position[:, 0])
-    lengths = windows(warmup)
-    for window, length in enumerate(lengths):
-        log_size = first_step_size(target, point, metric, size, generator).log()
-        mean, every = log_size.clone(), math.ceil(length / _MOST_OBSERVED)
-        positions, gradients = Spread(point.position), Spread(point.gradient)
-        for t in range(length):
-            point, record = kernel(target, point, metric.scaled(log_size.exp()), generator, True)
+    lengths, now = windows(warmup), SimpleNamespace(point=point, metric=metric, size=size)
+
+    def skipped(count: int) -> None:
+        advance(sum(lengths[:count]))
+
+    for window, length in resuming(enumerate(lengths), now, kernel, generator, skipped=skipped):
+        log_size = first_step_size(target, now.point, now.metric, now.size, generator).log()
+        mean, stride = log_size.clone(), math.ceil(length / _MOST_OBSERVED)
+        positions, gradients = Spread(now.point.position), Spread(now.point.gradient)
+        state = (now, kernel, generator, log_size, mean, positions, gradients)
+        for t in resuming(range(length), *state, skipped=advance):
+            step = now.metric.scaled(log_size.exp())
+            now.point, record = kernel(target, now.point, step, generator, True)
             log_size.add_(record.acceptance - kernel.acceptance, alpha=2.5 / (t + 2) ** 0.6)
             mean.lerp_(log_size, 1 / max(1, t + 1 - length // 2))
-            if t % every == 0:
-                positions.add(point.position)
-                gradients.add(point.gradient)
+            if t % stride == 0:
+                positions.add(now.point.position)
+                gradients.add(now.point.gradient)
             advance(1)
-        size = mean.exp()
+        now.size = mean.exp()
         if window < len(lengths) - 1 and length >= _SHORTEST_WINDOW:
-            metric = metrics.matched(positions, gradients, metric)
-    return point, metric, size
+            now.metric = metrics.matched(positions, gradients, now.metric)
+    return now.point, now.metric, now.size
 
 
 def sample(
@@ -101,16 +109,18 @@ def sample(
             "and y are not huge for the network's precision, and that the priors allow the data."
         )
     point, metric, size = warm_up(kernel, target, point, warmup, generator, advance)
-    step, kept = metric.scaled(size), start.new_empty(draws, *start.shape)
-    log_density = point.log_density.new_empty(draws, len(start))
-    accepted, diverged, steps = *log_density.new_zeros(2, len(start)), 0
-    for draw in range(draws):
+    step, kept = metric.scaled(size), start.new_zeros(draws, *start.shape)
+    log_density = point.log_density.new_zeros(draws, len(start))
+    accepted, diverged = log_density.new_zeros(2, len(start))
+    now = SimpleNamespace(point=point, steps=0)
+    state = (now, kept, log_density, accepted, diverged, generator)
+    for draw in resuming(range(draws), *state, skipped=lambda n: advance(n * thinning)):
         for _ in range(thinning):
-            point, record = kernel(target, point, step, generator, False)
+            now.point, record = kernel(target, now.point, step, generator, False)
             accepted += record.acceptance
             diverged += record.divergent
-            steps += record.steps
-        kept[draw], log_density[draw] = point.position, point.log_density
+            now.steps += record.steps
+        kept[draw], log_density[draw] = now.point.position, now.point.log_density
         advance(thinning)
     count = draws * thinning
-    return Chains(kept, log_density, size, diverged / count, accepted / count, steps / draws)
+    return Chains(kept, log_density, size, diverged / count, accepted / count, now.steps / draws)

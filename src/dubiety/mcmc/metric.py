@@ -48,6 +48,8 @@ class Metric:
 class Spread:
     """The running variance of vectors ``(C, D)`` and, if they are short, their correlations."""
 
+    resumable = ("count", "_origin", "_sum", "_squares")
+
     def __init__(self, origin: Tensor) -> None:
         self.count, self.dense = 0, origin.shape[1] <= DENSE_SIZE
         self._origin = origin.clone()  # near the mean, so that the sums below do not cancel
@@ -91,7 +93,8 @@ def matched(positions: Spread, gradients: Spread, previous: Metric) -> Metric:
     size = (gradients.variance() * scale.square()).mean(1, keepdim=True).sqrt()
     root = _power(gradients.covariance(scale / size), 0.5)
     middle = _power(root @ positions.covariance(1 / (scale * size)) @ root, 0.25)
-    return Metric((scale[:, :, None] * torch.linalg.solve(root, middle)).to(before.dtype))
+    factor = scale[:, :, None] * torch.linalg.solve(root, middle)
+    return Metric(factor.to(before.dtype).contiguous())  # as a checkpoint gives it back
 
 
 def inverse(gradients: Spread, floor: Tensor) -> Metric:

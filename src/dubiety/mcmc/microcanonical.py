@@ -10,18 +10,19 @@ accept step; the bias is held down by keeping the energy error small.
 
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numba
 import torch
 from numba.extending import register_jitable
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
 from dubiety import randomness
+from dubiety.checkpoints import resuming
+from dubiety.compiling import cached, compilable
 from dubiety.mcmc.target import Chains, Target
 from dubiety.progress import Advance
-from dubiety.vectormath import compilable
 
 # Leapfrog steps in a trajectory. Between them the half turns merge, and neither the density
 # nor fresh noise is needed.
@@ -84,7 +85,7 @@ def _advance(
     total *= growth
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
+@cached(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
 def _advance_compiled(x: Any, u: Any, g: Any, motion: Any, scale: Any, total: Any) -> None:
     real = x.dtype.type
     for c in range(len(x)):
@@ -106,8 +107,11 @@ def trajectory(
 ) -> tuple[Particle, Tensor]:
     """Take isokinetic leapfrog steps; return the end, and the error in energy ``(C,)``."""
     freedom = start.position.shape[1] - 1
-    shares = [[[0.5 / freedom, 1]], [[1 / freedom, 1]], [[0.5 / freedom, 0]]]
-    first, middle, last = step_size.new_tensor(shares) * step_size
+    turn = step_size / freedom
+    first, middle, last = (
+        torch.cat(pair, 1)
+        for pair in ((turn / 2, step_size), (turn, step_size), (turn / 2, 0 * turn))
+    )
     position, direction = start.position.clone(), start.direction.clone()
     growth = torch.ones_like(start.log_density)
     _advance(position, direction, start.gradient, first, scale, growth)
@@ -117,6 +121,21 @@ def trajectory(
     _advance(position, direction, gradient, last, scale, growth)
     end = Particle(position, direction, log_density, gradient)
     return end, freedom * growth.log() - (log_density - start.log_density)
+
+
+def _replayed_trajectory(
+    target: Target, start: Particle, step_size: Tensor, scale: Tensor
+) -> tuple[Particle, Tensor]:
+    """`trajectory`, as one CUDA graph if the target can be recorded."""
+    if not (replayed := getattr(target, "replayed", None)):
+        return trajectory(target, start, step_size, scale)
+
+    def flat(step_size: Tensor, scale: Tensor, *start: Tensor) -> tuple[Tensor, ...]:
+        end, error = trajectory(target, Particle(*start), step_size, scale)
+        return *end, error
+
+    *end, error = replayed(flat, step_size, scale, *start, key="trajectory")
+    return Particle(*end), error
 
 
 def transition(
@@ -130,7 +149,7 @@ def transition(
     """
     size = particle.position.shape[1]
     step_size = tuning.step_size.where(error.isfinite()[:, None], tuning.step_size / 4)
-    end, error = trajectory(target, particle, step_size, tuning.scale)
+    end, error = _replayed_trajectory(target, particle, step_size, tuning.scale)
     sound = error.abs() < 30 * math.sqrt(tuning.tolerance * size) + 5  # false for NaN too
     keep = sound[:, None]
     direction = end.direction.where(keep, -particle.direction)
@@ -163,13 +182,16 @@ def warm_up(
     """
     curvature, trend = torch.ones_like(particle.position), particle.gradient.clone()
     centre, spread = particle.position.clone(), torch.zeros_like(particle.position)
-    error = torch.zeros_like(particle.log_density)
-    for t in range(trajectories):
-        particle, error = transition(target, particle, error, tuning, generator)
+    now = SimpleNamespace(
+        particle=particle, error=torch.zeros_like(particle.log_density), tuning=tuning
+    )
+    state = (now, curvature, trend, centre, spread, generator)
+    for t in resuming(range(trajectories), *state, skipped=lambda n: advance(n * STEPS)):
+        particle, error = transition(target, now.particle, now.error, now.tuning, generator)
         done = t / trajectories
         gain = max(0.3 * (1 - 4 * done), 0.1 * (1.2 - done))
         surprise = (1 - error).clamp(min=-5).to(curvature)[:, None]
-        tuning = replace(tuning, step_size=tuning.step_size * (gain * surprise).exp())
+        tuning = replace(now.tuning, step_size=now.tuning.step_size * (gain * surprise).exp())
         if done < 0.85:  # the step size needs the rest, to settle on the final preconditioner
             weight = max(0.03, 1 / (t + 2))
             curvature.lerp_((particle.gradient - trend).square_().clamp_(max=1e30), weight)
@@ -181,9 +203,10 @@ def warm_up(
             width = (spread / scale.square()).sum(1, keepdim=True).sqrt()
             persistence = (5 * width / tuning.step_size).clamp(STEPS, _LONGEST)
             tuning = replace(tuning, scale=scale, persistence=persistence)
+        now.particle, now.error, now.tuning = particle, error, tuning
         advance(STEPS)
     # On a network the tuned step sits at the edge of stability, where a frozen one cannot stay.
-    return particle, replace(tuning, step_size=0.6 * tuning.step_size)
+    return now.particle, replace(now.tuning, step_size=0.6 * now.tuning.step_size)
 
 
 def sample(
@@ -209,15 +232,18 @@ def sample(
     particle, tuning = warm_up(target, particle, tuning, -(-warmup // STEPS), generator, advance)
 
     between = -(-thinning // STEPS)
-    kept = start.new_empty(draws, len(start), size)
-    log_density = particle.log_density.new_empty(draws, len(start))
+    kept = start.new_zeros(draws, len(start), size)
+    log_density = particle.log_density.new_zeros(draws, len(start))
     error, divergences = particle.log_density.new_zeros(2, len(start))
-    for draw in range(draws):
-        for _ in range(between):
-            particle, error = transition(target, particle, error, tuning, generator)
-            divergences += error.isinf()
-            advance(STEPS)
-        kept[draw], log_density[draw] = particle.position[:, :size], particle.log_density
+    now = SimpleNamespace(particle=particle, error=error)
+    state = (now, kept, log_density, divergences, generator)
+    for t in resuming(range(draws * between), *state, skipped=lambda n: advance(n * STEPS)):
+        now.particle, now.error = transition(target, now.particle, now.error, tuning, generator)
+        divergences += now.error.isinf()
+        if (t + 1) % between == 0:
+            kept[t // between] = now.particle.position[:, :size]
+            log_density[t // between] = now.particle.log_density
+        advance(STEPS)
     return Chains(kept, log_density, tuning.step_size[:, 0], divergences / (draws * between))
 
 

@@ -1,15 +1,14 @@
 """Standard normal noise in bulk. torch's own costs half a network's gradient on the CPU."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety import randomness, vectormath
+from dubiety import compiling, randomness
+from dubiety.compiling import cached
 from dubiety.vectormath import f32, log
 
 # Below this many numbers the call's overhead is all that counts.
@@ -18,22 +17,30 @@ _SINE = tuple(f32((-1) ** k / math.factorial(2 * k + 1)) for k in range(5, -1, -
 _COSINE = tuple(f32((-1) ** k / math.factorial(2 * k)) for k in range(6, -1, -1))
 
 
-def normals(like: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+class Normals:
     """Endless independent draws shaped as `like`, which the caller may overwrite."""
-    if not (like.is_cpu and like.dtype == torch.float32 and like.numel() >= _BULK):
-        while True:
-            yield randomness.normal(like, generator)
-    source, size = np.random.SFC64(int(torch.randint(2**62, (), generator=generator))), like.numel()
-    while True:
-        bits = source.random_raw(-(-size // 2))
+
+    resumable = ("_source",)
+
+    def __init__(self, like: Tensor, generator: torch.Generator) -> None:
+        self._like = like
+        self._source: Any = generator
+        if like.is_cpu and like.dtype == torch.float32 and like.numel() >= _BULK:
+            self._source = np.random.SFC64(randomness.next_seed(generator))
+
+    def __next__(self) -> Tensor:
+        like, size = self._like, self._like.numel()
+        if isinstance(self._source, torch.Generator):
+            return randomness.normal(like, self._source)
+        bits = self._source.random_raw(-(-size // 2))
         _box_muller(bits.view(np.int32))
-        yield torch.from_numpy(bits.view(f32)[:size]).view(like.shape)
+        return torch.from_numpy(bits.view(f32)[:size]).view(like.shape)
 
 
 def _cached_entry() -> Any:
-    edition = vectormath.edition()
+    edition = compiling.edition()
 
-    @numba.njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+    @cached(fastmath={"contract"}, error_model="numpy")
     def box_muller(bits):  # type: ignore[no-untyped-def]
         """Turn random 32-bit integers into normal numbers, in place."""
         half = len(bits) // 2

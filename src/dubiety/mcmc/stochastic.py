@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,13 +12,12 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from dubiety import randomness
+from dubiety.checkpoints import resuming
 from dubiety.mcmc import metric as metrics
 from dubiety.mcmc.metric import Metric, Spread
-from dubiety.mcmc.noise import normals
+from dubiety.mcmc.noise import Normals
 from dubiety.mcmc.target import Chains
 from dubiety.progress import Advance
-
-Gradient = Callable[[Tensor], Tensor]
 
 # Steps between checks that the chains are still sound, at most.
 _CHECK_EVERY = 100
@@ -32,7 +32,8 @@ _CLIP = 6.0
 class NoisyTarget:
     """A density that is known through estimates."""
 
-    gradients: Iterator[Gradient]  # each on a fresh batch
+    batches: Iterator[Any]
+    gradient: Callable[[Tensor, Any], Tensor]  # at some states, from one batch
     # The log density ``(C,)``, and a measure of fit that falls by 1 only if a chain diverges.
     assess: Callable[[Tensor], tuple[Tensor, Tensor]]
     least_curvature: Tensor  # (D,)
@@ -156,16 +157,17 @@ def largest_step(
         return metric.kick(torch.zeros_like(gradient), gradient)
 
     direction, noise = randomness.normal(position, generator), []
-    curvature, last = torch.full_like(position[:, :1], 100), next(target.gradients)(position)
+    curvature = torch.full_like(position[:, :1], 100)
+    last = target.gradient(position, next(target.batches))
     seen = []
     for _ in range(4):
-        gradient = next(target.gradients)
-        here = gradient(position)
+        batch = next(target.batches)
+        here = target.gradient(position, batch)
         noise.append(whitened(here - last).square_().mean(1) / 2)
         last = here
         for _ in range(3):
             direction /= vector_norm(direction, dim=1, keepdim=True) * curvature.sqrt()
-            change = whitened(here - gradient(metric.drift(position, direction)))
+            change = whitened(here - target.gradient(metric.drift(position, direction), batch))
             found = vector_norm(change, dim=1, keepdim=True) * curvature.sqrt()
             sound = found.isfinite() & (found > 0)
             # The geometric mean settles where curvature grows with distance.
@@ -178,6 +180,8 @@ def largest_step(
 
 class _Guard:
     """Returns a chain that has diverged to its last sound state."""
+
+    resumable = ("position", "log_density", "_fit")
 
     def __init__(self, target: NoisyTarget, start: Tensor) -> None:
         self._assess, self.position = target.assess, start
@@ -210,43 +214,53 @@ def sample(
     The preconditioner is the inverse of the gradient's covariance, which is proportional to the
     curvature. A chain that diverges is put back, and its step is halved.
     """
-    position, guard, spread = start, _Guard(target, start), Spread(torch.zeros_like(start))
-    floor, size = target.least_curvature, torch.full_like(start[:, 0], step_size or 1)
+    guard, floor, noise = _Guard(target, start), target.least_curvature, Normals(start, generator)
     metric = Metric((floor.rsqrt() if preconditioned else torch.ones_like(floor)).expand_as(start))
+    now = SimpleNamespace(position=start, metric=metric, step=metric, bounds=None, filled=0)
+    now.size, now.spread = torch.full_like(start[:, 0], step_size or 1), Spread(0 * start)
     tunings = {schedule.warmup >> k for k in range(1, 5) if schedule.warmup >> k >= 10}
     tunings |= {0, schedule.warmup}
-    if preconditioned and not spread.dense:
+    if preconditioned and not now.spread.dense:
         tunings |= set(range(schedule.warmup, len(schedule.shares) - _RETUNE // 2, _RETUNE))
     last_tuning = max(tunings) if preconditioned else 0
     counts = np.bincount(schedule.kept, minlength=len(schedule.shares)).tolist()
-    kept, filled = start.new_empty(len(schedule.kept), *start.shape), 0
-    log_density = guard.log_density.new_empty(kept.shape[:2])
-    failures, bounds = torch.zeros_like(guard.log_density), None
-    noise = normals(start, generator)
-    for t, share in enumerate(schedule.shares.tolist()):
+    kept = start.new_zeros(len(schedule.kept), *start.shape)
+    log_density, failures = (
+        guard.log_density.new_zeros(kept.shape[:2]),
+        torch.zeros_like(guard.log_density),
+    )
+
+    def tune() -> None:
+        if now.spread.count >= 10:
+            high = _CLIP * now.spread.variance().nan_to_num().maximum(floor).sqrt().to(start)
+            now.bounds = (-high, high)
+            now.metric, now.spread = metrics.inverse(now.spread, floor), Spread(0 * start)
+        if step_size is None:
+            now.size = largest_step(target, now.position, now.metric, dynamics.stable, generator)
+        now.step = now.metric.scaled(now.size.sqrt())
+
+    def check(t: int) -> None:
+        sound, now.position = guard.admit(now.position), guard.position
+        if not sound.all():
+            dynamics.rest()
+            failures.add_(~sound & (t >= schedule.warmup))
+            now.size, now.spread = now.size.where(sound, now.size / 2), Spread(0 * start)
+            now.step = now.metric.scaled(now.size.sqrt())
+        span = slice(now.filled, now.filled + counts[t])
+        kept[span], log_density[span], now.filled = now.position, guard.log_density, span.stop
+
+    state = (now, guard, dynamics, noise, generator, target.batches, kept, log_density, failures)
+    for t, share in resuming(enumerate(schedule.shares.tolist()), *state, skipped=advance):
         if t in tunings:
-            if spread.count >= 10:
-                high = _CLIP * spread.variance().nan_to_num().maximum(floor).sqrt().to(start)
-                bounds = (-high, high)
-                metric, spread = metrics.inverse(spread, floor), Spread(torch.zeros_like(start))
-            if step_size is None:
-                size = largest_step(target, position, metric, dynamics.stable, generator)
-            step = metric.scaled(size.sqrt())
-        gradient = next(target.gradients)(position)
-        if t < last_tuning and (spread.dense or t < schedule.warmup or t % 3 == 0):
-            spread.add(gradient)
-        if bounds:
-            gradient.clamp_(*bounds)
-        position = dynamics(position, gradient, next(noise), step, share)
+            tune()
+        gradient = target.gradient(now.position, next(target.batches))
+        if t < last_tuning and (now.spread.dense or t < schedule.warmup or t % 3 == 0):
+            now.spread.add(gradient)
+        if now.bounds:
+            gradient.clamp_(*now.bounds)
+        now.position = dynamics(now.position, gradient, next(noise), now.step, share)
         if counts[t] or t + 1 in tunings or (t + 1) % _CHECK_EVERY == 0:
-            sound, position = guard.admit(position), guard.position
-            if not sound.all():
-                dynamics.rest()
-                failures += ~sound & (t >= schedule.warmup)
-                size, spread = size.where(sound, size / 2), Spread(torch.zeros_like(start))
-                step = metric.scaled(size.sqrt())
-            span = slice(filled, filled := filled + counts[t])
-            kept[span], log_density[span] = position, guard.log_density
+            check(t)
         advance(1)
     steps = (len(schedule.shares) - schedule.warmup) / len(kept)
-    return Chains(kept, log_density, size, (failures / len(kept)).clamp(max=1), None, steps)
+    return Chains(kept, log_density, now.size, (failures / len(kept)).clamp(max=1), None, steps)

@@ -35,6 +35,9 @@ class Method(ABC):
     # intervals too wide, so the methods that have it take one layer.
     table_hidden: ClassVar[tuple[int, ...]] = (30, 30, 30)
 
+    # Whether it may be given the random layers alone, with the fixed ones' outputs as its inputs.
+    reuses_features: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         for name, value in self.options().items():
             if name in _COUNTS and value is not None:

@@ -1,8 +1,6 @@
 """Monte Carlo dropout."""
 
-from dataclasses import dataclass, replace
-
-import torch
+from dataclasses import dataclass
 
 from dubiety import optimize, randomness
 from dubiety.methods.base import Method, Run
@@ -13,6 +11,9 @@ from dubiety.posteriors.dropout import ColumnDropout, NetworkDropout
 from dubiety.storage import storable
 from dubiety.variational import concrete
 from dubiety.variational.schedule import Schedule, stacks_cheaply
+
+# The work for a row beyond which a prediction takes fewer draws.
+_DEAR = 1e8
 
 
 @storable
@@ -45,7 +46,8 @@ class Dropout(Method):
             return self._with_own(model, run)
         size, samples = model.network.size, 8 if stacks_cheaply(model) else 1
         schedule = Schedule.for_model(model, run.effort, self.epochs, self.batch_size, samples)
-        state, rates = concrete.train(model, schedule, run.generator, run.progress)
+        draws = self.draws or ColumnDropout.draws_for(model)
+        state, rates = concrete.train(model, schedule, draws, run.generator, run.progress)
         names = [slot.name for slot in model.network.layout if len(slot.shape) > 1]
         learned = dict(zip(names, rates.tolist(), strict=True))
         shown = ", ".join(f"{name} {rate:.2g}" for name, rate in learned.items())
@@ -53,17 +55,15 @@ class Dropout(Method):
             predictor=model.predictor,
             weights=state[:size],
             rates=learned,
-            levels=state[size:].repeat(self.draws or ColumnDropout.draws_for(model), 1),
+            levels=state[size:].repeat(draws, 1),
             notes=schedule.notes() | {"dropout": f"on input columns, at learned rates: {shown}"},
         )
 
     def _with_own(self, model: Model, run: Run) -> NetworkDropout:
         network = model.network
-        noisy = replace(
-            model, predictor=replace(model.predictor, network=dropout.dropping(network))
-        )
+        noisy = model.using(network=dropout.dropping(network))
         plan = optimize.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least=2000)
-        seed = int(torch.randint(2**31, (), generator=run.generator, device=network.device))
+        seed = randomness.next_seed(run.generator) + model.data.ranks.rank
         with (
             run.progress("Training", plan.steps) as advance,
             randomness.borrowed(seed, network.device),
@@ -80,7 +80,7 @@ class Dropout(Method):
         return NetworkDropout(
             predictor=model.predictor,
             state=state,
-            draws=self.draws or 64,
+            draws=self.draws or (64 if network.work_per_row < _DEAR else 16),
             shared=shared,
             notes=notes,
         )

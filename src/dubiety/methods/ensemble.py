@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from dubiety import budget, optimize, randomness
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors import Samples
-from dubiety.priors.base import NormalDensity
+from dubiety.priors.base import Density, NormalDensity
 from dubiety.priors.hierarchical import GroupDensity
+from dubiety.progress import Advance
 from dubiety.sampling import members, starts
+from dubiety.sampling.sharing import Share
 from dubiety.storage import storable
 
 
@@ -39,28 +44,43 @@ class Ensemble(Method):
     batch_size: int | None = None
 
     def fit(self, model: Model, run: Run) -> Samples:
-        size, prior = model.network.size, model.prior.steady()
+        size = model.network.size
         budget.require(
             8 * self.members * size * model.network.dtype.itemsize,
             f"Training {self.members} members of {size:,} weights",
             "Use fewer members, or parameters='last_layer'.",
         )
         plan = optimize.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least=2000)
-        start = starts.dispersed(model, self.members, run.generator)
-        rates = optimize.rates_for(model, start)
-        if model.pretrained:  # a nudge sets the members apart, and short steps keep what is known
-            rates /= 5
-            start += rates * randomness.normal(start, run.generator)
-        if self.anchored and isinstance(prior, NormalDensity):
-            spread = prior.precision.rsqrt().nan_to_num(posinf=0)  # a flat prior pulls nowhere
-            prior = members.Anchored(
-                prior, spread * randomness.normal(spread, run.generator, self.members)
-            )
-        elif isinstance(prior, NormalDensity) and isinstance(model.prior, GroupDensity):
-            # With few rows and honest noise, the mode of a deep network is zero.
-            prior = NormalDensity(prior.precision * min(1, len(model.data) / 1000) ** 2)
         with run.progress("Training", plan.steps) as advance:
-            states = members.train(model, prior, start, rates, plan, run.generator, advance)
+            # Members come in pairs.
+            with Share.of(model, self.members, run.generator, fewest=2) as share:
+                states, prior = self._train(
+                    share.model, share.count, plan, share.generator, advance
+                )
+            states = share.joined(states, 0)
         kind = "anchored" if isinstance(prior, members.Anchored) else "plain"
         notes = {"training": f"{self.members} {kind} members; up to {plan}"}
         return Samples(predictor=model.predictor, states=states[None], notes=notes)
+
+    def _train(
+        self,
+        model: Model,
+        count: int,
+        plan: optimize.Plan,
+        generator: torch.Generator,
+        advance: Advance,
+    ) -> tuple[Tensor, Density]:
+        """`count` members, and the prior that they had."""
+        start, prior = starts.dispersed(model, count, generator), model.prior.steady()
+        rates = optimize.rates_for(model, start)
+        if model.pretrained:  # a nudge sets the members apart, and short steps keep what is known
+            rates /= 5
+            start += rates * randomness.normal(start, generator)
+        if self.anchored and isinstance(prior, NormalDensity):
+            spread = prior.precision.rsqrt().nan_to_num(posinf=0)  # a flat prior pulls nowhere
+            anchors = spread * randomness.normal(spread, generator, count)
+            prior = members.Anchored(prior, anchors, spread.new_ones(()))
+        elif isinstance(prior, NormalDensity) and isinstance(model.prior, GroupDensity):
+            # With few rows and honest noise, the mode of a deep network is zero.
+            prior = NormalDensity(prior.precision * model.faintness**2)
+        return members.train(model, prior, start, rates, plan, generator, advance), prior

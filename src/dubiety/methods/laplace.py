@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubiety import optimize
+from dubiety.checkpoints import resuming
 from dubiety.curvature.evidence import Evidence
 from dubiety.curvature.noise import is_plain
 from dubiety.curvature.structure import STRUCTURES, Scheme
@@ -84,7 +85,8 @@ class Laplace(Method):
         )
         if self.narrow and isinstance(model.likelihood, Categorical | Bernoulli):
             work = model.network.size * math.prod(model.network.output_shape)
-            posterior.narrow(model.data.spread(max(32, min(256, int(6e8 / work)))).x)
+            sample = model.data.spread(max(32, min(256, int(6e8 / work))))
+            posterior.narrow(sample.x, sample.y)
             posterior.notes["predictions"] = f"logits' spread times {posterior.narrowed:.2f}"
         return posterior
 
@@ -102,18 +104,27 @@ class Laplace(Method):
         if scheme.structure == "full" and not small and len(model.data) > _SMALL:
             rough = Scheme.for_model(model, "kronecker", None, run.effort)
         with run.progress("Training", plan.steps) as advance:
-            for number, steps in enumerate(lengths, 1):
+            rounds_left = resuming(
+                enumerate(lengths, 1), evidence, skipped=lambda n: advance(sum(lengths[:n]))
+            )
+            for number, steps in rounds_left:
                 evidence.train(replace(plan, steps=steps), advance)
                 evidence.measure(rough if number <= rounds - _EXACT_ROUNDS else scheme)
                 evidence.update()
-            # A small model is followed to convergence, which a linear one reaches.
-            for left in range(30 if small else 1, -1, -1):
-                gain = evidence.polish()
-                evidence.measure(scheme)
-                if not left or gain < 1e-9:
-                    break
-                evidence.update()
+                if number == len(lengths):
+                    _converge(evidence, 30 if small else 1)
+            evidence.measure(scheme)
         return f"{plan}, in {rounds} round(s), and then Gauss-Newton steps"
+
+
+def _converge(evidence: Evidence, rounds: int) -> None:
+    """Take Gauss-Newton steps. A linear model reaches its mode."""
+    for _ in range(rounds):
+        if evidence.polish() < 1e-9:
+            return
+        evidence.measure(evidence.scheme)
+        evidence.update()
+    evidence.polish()
 
 
 def _tune(evidence: Evidence, run: Run) -> str:
@@ -160,7 +171,7 @@ def _relevance(model: Model) -> Tensor | None:
     x = model.data.spread(max(16, min(256, rows_at_once(network)))).x
     if network.structure.first is None or not isinstance(x, Tensor):
         return None
-    means = model.data.y.shape[1] if isinstance(model.likelihood, Continuous) else None
+    means = model.data.sample.y.shape[1] if isinstance(model.likelihood, Continuous) else None
     slopes = input_gradients(network, x, means)
     spread = model.data.spread(1 + 2**20 // x[0].numel()).x.std(0, correction=0)  # type: ignore[union-attr]
     drive = (slopes.square().mean(0).sqrt() * spread).flatten()

@@ -26,6 +26,7 @@ class MAP(Method):
     """
 
     name = "map"
+    reuses_features = False
     epochs: int | None = None
     batch_size: int | None = None
 

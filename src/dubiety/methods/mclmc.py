@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dubiety import budget, optimize
+from dubiety import optimize
 from dubiety.errors import require_positive
 from dubiety.likelihoods import Continuous
 from dubiety.mcmc import microcanonical
@@ -13,8 +13,9 @@ from dubiety.mcmc.microcanonical import STEPS
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors.chains import MarkovChains
-from dubiety.sampling import starts
+from dubiety.sampling import driver, starts
 from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.sampling.sharing import Share
 from dubiety.storage import storable
 
 
@@ -56,25 +57,25 @@ class MCLMC(Method):
         if size > len(model.data):  # the warm start then overfits, and takes this long to forget
             length = max(length, 800)
         warmup = STEPS * math.ceil((self.warmup or length / 2) / STEPS)
-        draws = self.draws or math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
+        usual = math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
+        draws = driver.draws_within_budget(model, self.chains, self.draws, usual)
         thinning = STEPS * max(1, round((self.thinning or length / 2 / draws) / STEPS))
-        budget.require(
-            (draws + 12) * self.chains * size * model.network.dtype.itemsize,
-            f"{self.chains} chains of {draws:,} draws of {size:,} weights",
-            "Use fewer draws or chains, or parameters='last_layer'.",
-        )
         plan = optimize.Plan.for_model(model, run.effort)
-        with run.progress("Sampling", plan.steps + warmup + draws * thinning) as advance:
+        with (
+            run.progress("Sampling", plan.steps + warmup + draws * thinning) as advance,
+            Share.of(model, self.chains, run.generator) as share,
+        ):
             chains = microcanonical.sample(
-                model,
-                starts.trained(model, self.chains, plan, run.generator, advance),
+                share.model,
+                starts.trained(share.model, share.count, plan, share.generator, advance),
                 warmup=warmup,
                 draws=draws,
                 thinning=thinning,
                 tolerance=self.tolerance or min(6e-3, max(1e-4, 4e-6 * size)),
-                generator=run.generator,
+                generator=share.generator,
                 advance=advance,
             )
+        chains = share.chains(chains)
         notes = {
             "warm start": str(plan),
             "sampling": f"{self.chains} local chains; each took {warmup:,} tuning steps, then "

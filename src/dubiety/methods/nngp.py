@@ -1,7 +1,7 @@
 """Neal's limit: the network with infinitely wide hidden layers, solved exactly."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -45,6 +45,7 @@ class NNGP(Method):
     """
 
     name = "nngp"
+    reuses_features = False
     inducing: int | None = None
     tuning_rows: int | None = None
 
@@ -55,6 +56,7 @@ class NNGP(Method):
                 require_count(name, value)
 
     def fit(self, model: Model, run: Run) -> Process:
+        model = replace(model, data=model.data.whole())
         x = _inputs(model)
         y, noise, h = _targets(model)
         inducing = self.inducing or (_INDUCING if len(x) > EXACT_ROWS else None)
@@ -104,13 +106,13 @@ class NNGP(Method):
         else:
             rows = some if inducing else slice(None)
             moments = regression.left_out(conditioned, kernel, x[rows], y[:, rows])
-            _calibrate(posterior, *moments, model.data.y[rows], run.generator)
+            _calibrate(posterior, *moments, model.data.sample.y[rows], run.generator)
         return posterior
 
 
 def _inputs(model: Model) -> Tensor:
     """The rows ``(N, K)`` in float64, if the network has a limit that is known."""
-    network, x = model.network, model.data.x
+    network, x = model.network, model.data.sample.x
     if not network.structure.dense or not isinstance(x, Tensor):
         leaves = (m for m in network.reference.module.modules() if not any(m.children()))
         raise InputError(
@@ -129,7 +131,7 @@ def _inputs(model: Model) -> Tensor:
 
 def _targets(model: Model) -> tuple[Tensor, evidence.Noise, Tensor]:
     """Targets ``(G, N, T)``, how their noise depends on hyperparameters, and a start for those."""
-    likelihood, y = model.likelihood, model.data.y.double()
+    likelihood, y = model.likelihood, model.data.sample.y.double()
     if isinstance(likelihood, Gaussian):
         zero = torch.zeros_like(y[None, :1])
         start = likelihood.start(0.7 * y[None], y)[0].double()

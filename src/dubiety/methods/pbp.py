@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubiety import randomness
+from dubiety.checkpoints import resuming
 from dubiety.errors import InputError, NumericalError
 from dubiety.families import LocationScale
 from dubiety.likelihoods import Gaussian
@@ -45,11 +46,13 @@ class PBP(Method):
     """
 
     name = "pbp"
+    reuses_features = False
     table_hidden = (50,)
     epochs: int | None = None
 
     def fit(self, model: Model, run: Run) -> Propagated:
-        moments, size, y = Moments(model.network, "pbp"), model.network.size, model.data.y
+        moments, size, data = Moments(model.network, "pbp"), model.network.size, model.data.whole()
+        y = data.y
         _require_normal(model)
         start = model.start(1, run.generator)[0]
         prior, variances = _prior(model, start)
@@ -59,12 +62,12 @@ class PBP(Method):
             moments.table,
             weights,
             moments.tape(),
-            moments.rows(model.data.x),
+            moments.rows(data.x),
             moments.rows(y),
         )
         epochs = self.epochs or math.ceil(run.effort * 40 * min(1, (5e4 / len(y)) ** 0.5))
         with run.progress("Filtering", epochs * len(y)) as advance:
-            for _ in range(epochs):
+            for _ in resuming(range(epochs), weights, sites, prior, noise, run.generator):
                 order = torch.randperm(len(y), generator=run.generator, device=y.device).cpu()
                 for rows in order.split(1 + 10**7 // size):
                     filtering.absorb(*arrays, rows.numpy(), noise, units)
@@ -124,15 +127,18 @@ def _start(
     if model.pretrained:
         narrow = 1e-3 * magnitudes(model, given).square().cpu()
         return moments.weights(given, variance.minimum(narrow)), sites
-    # Random means make the units differ.
+    # Random means make the hidden units differ.
     mean = randomness.normal(given, generator).cpu() * variance.sqrt() / 2
+    mean *= len(moments.table) > 1
     sites[:, 1] = mean / variance
     return moments.weights(mean, variance), sites
 
 
 def _noise(model: Model, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The Gammas of the noise's precisions, and each target's variance when its precision is 1."""
-    unit = model.likelihood.given(model.data.y[None, :1].double(), torch.zeros_like(levels)[None])
+    unit = model.likelihood.given(
+        model.data.sample.y[None, :1].double(), torch.zeros_like(levels)[None]
+    )
     assert isinstance(unit, LocationScale)
     # A trained network's residuals say how large the noise is.
     guesses = (2 * levels * model.pretrained).exp().tolist()

@@ -12,7 +12,7 @@ from dubiety.variational import loop
 from dubiety.variational.estimators import Analytic, Estimator, Graves, LocallySampled, Sampled
 from dubiety.variational.families import Correlated, Factorised, Family
 from dubiety.variational.noise import Noise
-from dubiety.variational.objectives import GammaNoise, with_likelihood
+from dubiety.variational.objectives import GammaNoise
 from dubiety.variational.schedule import Schedule, require_valid, stacks_cheaply
 
 _CHOICES = {
@@ -86,10 +86,12 @@ class VI(Method):
         else:
             if GammaNoise.suits(model.likelihood):
                 gamma = GammaNoise(model, start[size:])
-                model, start = with_likelihood(model, gamma), start[:size]
+                model, start = model.using(likelihood=gamma), start[:size]
             rank = min(self.rank, len(start)) if self.covariance == "lowrank" else None
             family = Correlated(len(start), rank, draws, noise)
         solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)
+        if gamma:
+            gamma.rate = model.data.pooled(gamma.rate)
         posterior = Variational.of(
             model, solution, schedule, run.generator, {"family": str(family)}
         )

@@ -1,7 +1,7 @@
 """A network with its own dropout switched on, whether as modules or as functions."""
 
-import copy
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from dubiety import budget, data, randomness
 from dubiety.data import Inputs
+from dubiety.network.layers import entered
 from dubiety.network.network import Network
 from dubiety.network.reference import Reference
 
 _KINDS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _SIGNATURES = {f: inspect.signature(f) for f in (getattr(functional, k) for k in _KINDS.split())}
-_PROBES = 8
+_PROBES = 4
 
 
 class _Forced(TorchFunctionMode):
@@ -29,12 +30,43 @@ class _Forced(TorchFunctionMode):
         self._shared = shared
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention and self._shared:
+            return _attention(*args, **kwargs or {})
+        if func is functional.multi_head_attention_forward and self._shared:
+            with self:
+                return entered(func, args, kwargs or {})
         if func not in _SIGNATURES:
             return func(*args, **kwargs or {})
         call = _SIGNATURES[func].bind(*args, **kwargs or {})
         call.apply_defaults()
         x, rate = call.args[:2]
         return x * func(torch.ones_like(x[:1]), rate, True) if self._shared else func(x, rate, True)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Scaled dot-product attention, whose dropout has one mask for all rows."""
+    if not dropout_p:
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, 0.0, is_causal, **options
+        )
+    if options.get("enable_gqa"):
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * (options.get("scale") or query.shape[-1] ** -0.5)
+    if is_causal:
+        attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        is_bool = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -math.inf) if is_bool else scores + attn_mask
+    mask = functional.dropout(torch.ones_like(scores[:1]), dropout_p)
+    return (scores.softmax(-1).nan_to_num(0) * mask) @ value
 
 
 class _Dropping(Reference):
@@ -46,9 +78,14 @@ class _Dropping(Reference):
         # A layer with buffers, such as BatchNorm or a spectral norm, would train them.
         self._stateless = [m for m in self.module.modules() if not list(m.buffers(recurse=False))]
 
+    @property
+    def running(self) -> list[Any]:
+        device = next(iter(self.parameters.values())).device
+        return [*super().running, randomness.shared(device)]
+
     @contextmanager
     def dropout_mode(self) -> Iterator[None]:
-        with self._lock, _Forced(self._shared):
+        with self.lock, _Forced(self._shared):
             before = [layer.training for layer in self._stateless]
             for layer in self._stateless:
                 layer.training = True  # attention and recurrent layers drop out of sight
@@ -61,17 +98,17 @@ class _Dropping(Reference):
 
 def dropping(network: Network, *, shared: bool = False) -> Network:
     """`network` with dropout on. Its masks come from the global generator, so borrow that."""
-    view = copy.copy(network)
-    view.reference, view._dense = _Dropping(network.reference, shared), None
+    view = network.plain()
+    view.reference = _Dropping(network.reference, shared)
     return view
 
 
 def has_dropout(network: Network) -> bool:
     """Whether anything is dropped."""
     with randomness.borrowed(0, network.device):
-        before = _generator_state(network.device)
+        before = randomness.shared(network.device).get_state()
         dropping(network).forward(network.weights[None], network.example)
-        return not torch.equal(before, _generator_state(network.device))
+        return not torch.equal(before, randomness.shared(network.device).get_state())
 
 
 def can_share_masks(network: Network, weights: Tensor) -> bool:
@@ -80,7 +117,9 @@ def can_share_masks(network: Network, weights: Tensor) -> bool:
     together, apart = (
         functions(network, weights, network.example, seeds, s) for s in (True, False)
     )
-    return bool((together - apart).norm() <= 1e-3 * (apart - apart.mean(0)).norm())
+    return bool(
+        (together - apart).norm() <= max(1e-3, network.rounding) * (apart - apart.mean(0)).norm()
+    )
 
 
 def functions(
@@ -88,7 +127,7 @@ def functions(
 ) -> Tensor:
     """Outputs ``(S, N, O)``, where each seed gives every row the same masks."""
     view, outputs = dropping(network, shared=shared), []
-    size = view.rows_at_once(1) if shared else 1
+    size = view.rows_forward if shared else 1
     blocks = [data.take(x, rows) for rows in budget.spans(data.count(x), size)]
     for seed in seeds:
         parts = []
@@ -97,10 +136,3 @@ def functions(
                 parts.append(view.forward(weights[None], block))
         outputs.append(torch.cat(parts, 1))
     return torch.cat(outputs)
-
-
-def _generator_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state

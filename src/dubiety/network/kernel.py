@@ -10,7 +10,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from dubiety import vectormath
+from dubiety import compiling
+from dubiety.compiling import cached
 from dubiety.network import simd, sparse
 from dubiety.network.simd import GATE, RECTIFY, SCALE, STORE, TILE, address, uncounted
 from dubiety.vectormath import exp, normal_cdf, tanh
@@ -121,7 +122,7 @@ def _backward(
         sparse.unload(table, gradient[skip:], units)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached()
 def pack(x: np.ndarray, tiles: np.ndarray) -> None:
     """Copy rows ``(N, K)`` into slabs ``(tiles, K * TILE)``, padding the last with zeros."""
     for t in range(-(-len(x) // TILE)):
@@ -147,9 +148,9 @@ def _share(thread: int, threads: int, backward: bool, arrays: Any) -> None:
 
 
 def _cached_entry() -> Any:
-    edition = vectormath.edition(simd.__file__, sparse.__file__)
+    edition = compiling.edition(simd.__file__, sparse.__file__)
 
-    @numba.njit(cache=True, nogil=True, parallel=True)
+    @cached(parallel=True)
     def run(threads: int, backward: bool, arrays: Any) -> int:
         if threads == 1:  # no thread pool is touched, which keeps a forked process safe
             _share(0 * threads, threads, backward, arrays)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -108,6 +109,16 @@ def _by_row(values: Tensor, trailing: int, rows: int, order: str) -> Tensor:
     return values.reshape(-1, rows, *values.shape[-trailing:]).transpose(0, 1)
 
 
+def entered(func: Any, args: Any, options: dict[str, Any]) -> Any:
+    """Call a function of `torch.nn.functional` so that the active mode sees what it calls.
+
+    It is given its own code, but a `has_torch_function` that does not hand it back to the mode.
+    """
+    names = func.__globals__ | {"has_torch_function": lambda _: False}
+    bare = FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
+    return bare(*args, **options)
+
+
 class Watcher(TorchFunctionMode):
     """Records each call of a layer whose weight is one of `weights`, under the weight's name."""
 
@@ -118,11 +129,9 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
-        if func is functional.multi_head_attention_forward and (
-            enter := getattr(torch.overrides, "redispatch_function", None)
-        ):
+        if func is functional.multi_head_attention_forward:
             with self:  # a mode is otherwise off within the call, where the projections are
-                return enter(func, types, args, options)
+                return entered(func, args, options)
         result = func(*args, **options)
         if func not in _LAYERS:
             return result

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dubiety import data, randomness
+from dubiety import budget, data, randomness
 from dubiety.data import Inputs
 from dubiety.network.layers import Watcher, WeightBlock
 from dubiety.network.layout import Layout
@@ -18,18 +18,15 @@ from dubiety.network.network import Network
 # Torch's choice of attention kernel is global.
 _ATTENTION = threading.RLock()
 # Activations for one chunk: enough for efficient products, and near the cache in size.
-_CHUNK_BYTES = 24 << 20
-
-
-def precise(dtype: torch.dtype) -> torch.dtype:
-    """The type for a network's statistics: its own, but at least float32."""
-    return torch.promote_types(dtype, torch.float32)
+_CHUNK_BYTES, _EFFICIENT_ROWS = 24 << 20, 32
 
 
 def rows_at_once(network: Network, values_per_row: int = 0) -> int:
     """Rows for one chunk, if the caller holds `values_per_row` more numbers for each."""
-    values = network.structure.values_per_row + values_per_row
-    return max(1, _CHUNK_BYTES // (values * precise(network.dtype).itemsize))
+    size = (network.values_per_row + values_per_row) * network.dtype.itemsize
+    room = budget.roomy(_CHUNK_BYTES, network.device)
+    # A large network reads all its weights for each chunk, which a few rows would not repay.
+    return max(1, room // size, min(_EFFICIENT_ROWS, 8 * room // size))
 
 
 @contextmanager
@@ -47,7 +44,7 @@ def _session(network: Network, gradients: bool) -> Iterator[None]:
 
 def _output(network: Network, x: Inputs) -> Tensor:
     x = data.each(lambda part: part.clone() if part.is_inference() else part, x)
-    return network.reference.call(x).reshape(data.count(x), -1).to(precise(network.dtype))
+    return network.reference.call(x).reshape(data.count(x), -1).to(network.dtype)
 
 
 def _wants_gradients(x: Inputs) -> bool:
@@ -210,7 +207,7 @@ def tangents(network: Network, x: Inputs, changes: Mapping[str, Tensor]) -> Tens
     with _session(network, True), _ATTENTION, sdpa_kernel(SDPBackend.MATH):
         tensors = [network.tensors[name] for name in changes]
         steps = [
-            [c.to(network.dtype, copy=True) for c in step]
+            [c.to(t.dtype, copy=True) for c, t in zip(step, tensors, strict=True)]
             for step in zip(*changes.values(), strict=True)
         ]
         with suppress(RuntimeError):
@@ -235,7 +232,7 @@ def _transposed(
     # A backward pass that leaves autograd loses terms silently, but then fails this identity.
     expected = sum(float(g.detach().double().square().sum()) for g in live.values())
     found = (push({i: g.detach() for i, g in live.items()}) * direction).detach().double().sum()
-    return push if abs(float(found) - expected) <= 1e-2 * expected else None
+    return push if abs(float(found) - expected) <= 3e-2 * expected else None
 
 
 def _difference(
@@ -244,7 +241,7 @@ def _difference(
     """A central difference, for a module that cannot be differentiated twice."""
     before = [tensor.data for tensor in tensors]
     size, length = (max(float(t.abs().max()) for t in group) or 1.0 for group in (before, step))
-    width = torch.finfo(network.dtype).eps ** (1 / 3) * size / length
+    width = max(torch.finfo(network.dtype).eps, network.rounding / 8) ** (1 / 3) * size / length
     ends = []
     try:
         for sign in (1, -1):

@@ -1,6 +1,5 @@
 """Local reparameterisation (Kingma et al. 2015): noise on a layer's outputs, not its weights."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,8 +41,7 @@ class Local:
     """
 
     def __init__(self, network: Network) -> None:
-        self.network = copy.copy(network)
-        self.network._dense = None  # the kernel runs no hooks
+        self.network = network.plain()  # which runs every hook, for each draw
         self._module = network.reference.module
         with torch.no_grad(), _Uses() as uses:
             network.reference.call(network.example)

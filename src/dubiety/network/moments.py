@@ -7,20 +7,18 @@ hidden layer (Hernández-Lobato and Adams 2015). The loops are compiled, in floa
 import math
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dubiety.compiling import cached
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.layout import Layout
 from dubiety.network.network import Network
 
 _HARMLESS = (nn.Linear, nn.ReLU, nn.Flatten, nn.Identity, nn.Dropout)
-_compiled: Any = numba.njit(
-    cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz"}, error_model="numpy"
-)
+_compiled: Any = cached(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
 
 
 class Moments:

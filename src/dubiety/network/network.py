@@ -1,27 +1,34 @@
 """The user's module as a function of a stack of weight vectors."""
 
+import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dubiety import budget, data, randomness
 from dubiety.data import Inputs
-from dubiety.errors import InputError, InputTypeError
+from dubiety.errors import InputError
+from dubiety.network import fixed, probing
+from dubiety.network.batched import Batched
 from dubiety.network.dense import Dense, supports
 from dubiety.network.layout import Layout
-from dubiety.network.reference import Reference, private_copy
-from dubiety.network.trace import DenseLayer, trace
-
-Pullback = Callable[[Tensor], Tensor]
+from dubiety.network.probing import Pullback
+from dubiety.network.trace import DenseLayer, Structure, trace
 
 # Beyond this many weights, BLAS overtakes the kernel.
 _KERNEL_WEIGHTS = 150_000
-# Activations that the reference path may hold at once.
-_GRAPH_BYTES = 128 << 20
+# Activations that are held at once: usually, and at most. BatchNorm needs rows enough to estimate
+# its statistics, so the usual size gives way to them.
+_GRAPH_BYTES, _MOST_GRAPH_BYTES, _FEWEST_ROWS = 128 << 20, 1 << 30, 32
+# On a CPU, the batched path wins where a draw computes fewer numbers than this.
+_BATCHED_VALUES = 150_000
 _EXAMPLE_ROWS = 5
+_SHORTCUTS = ("_split", "_fixed_layers", "_batched")
 
 
 class Network:
@@ -34,20 +41,16 @@ class Network:
     def __init__(
         self, module: nn.Module, x: Inputs, parameters: str | Sequence[str] = "all"
     ) -> None:
-        if not isinstance(module, nn.Module):
-            raise InputTypeError(f"model must be a torch.nn.Module, not {type(module).__name__}.")
-        self.reference = Reference(private_copy(module))
-        self.tensors = self.reference.parameters
-        first = next((p for p in self.tensors.values() if p.is_floating_point()), None)
-        if first is None:
-            raise InputError("The network has no parameters.")
-        # Inference on a half-precision module keeps its own numbers in single precision.
-        self.dtype, self.device = torch.promote_types(first.dtype, torch.float32), first.device
-        self.example, output = self._first_call(data.take(x, slice(_EXAMPLE_ROWS)), first.dtype)
-        self.output_shape = tuple(output.shape[1:])
-        self.structure = trace(
-            self.reference.call_in_place, data.each(torch.clone, self.example), self.tensors
+        self.reference, self.example, output = probing.first_call(
+            module, data.take(x, slice(_EXAMPLE_ROWS))
         )
+        self.tensors = self.reference.parameters
+        # Inference on a half-precision module keeps its own numbers in single precision.
+        self.dtype = torch.promote_types(probing.dtype_of(self.reference.module), torch.float32)
+        self.device = output.device
+        self.output_shape = tuple(output.shape[1:])
+        self.rounding = probing.rounding(self.reference.module, self.device)
+        self.structure = self._traced(self.example)
         self.select(parameters)
 
     def select(self, parameters: str | Sequence[str]) -> None:
@@ -62,6 +65,15 @@ class Network:
         chosen = {name: self.tensors[name] for name in names}
         self.layout = Layout(chosen, *(layer.weight if layer else None for layer in outermost))
         self._dense = self._checked_kernel()
+        self._other_shapes: dict[str, tuple[tuple[int, ...], Structure]] = {}
+        for shortcut in _SHORTCUTS:
+            vars(self).pop(shortcut, None)
+
+    def plain(self) -> "Network":
+        """A view that calls the whole module, once for each draw."""
+        view = copy.copy(self)
+        vars(view).update(dict.fromkeys(["_dense", *_SHORTCUTS]))
+        return view
 
     def matching(self, parameters: str | Sequence[str]) -> list[str]:
         """The names that ``"all"``, ``"last_layer"`` or shell-style patterns stand for."""
@@ -104,6 +116,38 @@ class Network:
         weights = sum(tensor.numel() for tensor in self.tensors.values())
         return weights if self._dense else 4 * weights + 100 * self.structure.values_per_row
 
+    @property
+    def values_per_row(self) -> int:
+        """Roughly the numbers that a row's gradient holds. None before the random weights stay."""
+        structure = self.structure
+        start = min(structure.before.get(name, 0) for name in self.layout.slots)
+        return max(
+            structure.values_per_row - start, min(structure.values_per_row, 3 * structure.widest)
+        )
+
+    @property
+    def replayable(self) -> bool:
+        """Whether a pass is known to be only tensor operations, which a CUDA graph can hold."""
+        return self.device.type == "cuda" and bool(self.structure.dense) and bool(self._batched)
+
+    @property
+    def head(self) -> "Network | None":
+        """The layer that holds every random weight and makes the output, if there is one.
+
+        It is a network of its own with the same layout, whose inputs are `features`.
+        """
+        if self.reference.is_estimating or any(
+            len(s) > 1 for s in self.reference.statistics.values()
+        ):
+            return None
+        return self._split[1] if self._split else None
+
+    def features(self, x: Inputs) -> Tensor:
+        """What the fixed layers hand to `head`."""
+        assert self._split is not None
+        name, head = self._split
+        return fixed.features(self.reference, name, x).to(data.parts(head.example)[0].dtype)
+
     def assign(self, weights: Tensor) -> None:
         """Make `weights` ``(D,)`` the ones that the private module holds."""
         for name, tensor in self.layout.unflatten(weights).items():
@@ -116,14 +160,6 @@ class Network:
             tensor = self.tensors[slot.name].detach()
             weights[:, slot.span].mul_(tensor.std(correction=0)).add_(tensor.mean())
         return weights
-
-    def estimating_statistics(self, chains: int) -> AbstractContextManager[None]:
-        """A block within which BatchNorm learns its statistics, separately for each chain."""
-        return self.reference.estimating_statistics(chains)
-
-    def freeze_statistics(self) -> None:
-        """Stop `estimating_statistics` early: from now on BatchNorm uses what it has learned."""
-        self.reference.module.eval()
 
     def routes(self) -> dict[DenseLayer, Tensor]:
         """The linear layers that make the output, each with the output column of each unit.
@@ -157,43 +193,77 @@ class Network:
 
         return data.each(convert, x, self.example)
 
-    def check(self, x: Inputs) -> None:
-        """Refuse inputs that are not of the kind that the network was fitted to."""
+    def taking(self, x: Inputs) -> "Network":
+        """This network for inputs like `x`, such as longer sequences. Other kinds are refused."""
+        given, known = data.describe(x), data.describe(self.example)
+        if given == known:
+            return self
         keys = [sorted(v) if isinstance(v, dict) else len(data.parts(v)) for v in (x, self.example)]
-        if type(x) is not type(self.example) or keys[0] != keys[1]:
-            raise InputError(
-                f"X is {data.describe(x)}, but the fit had {data.describe(self.example)}."
-            )
-        if data.describe(x) != data.describe(self.example):
-            if self.structure.first is not None:
-                raise InputError(
-                    f"X is {data.describe(x)}, but the fit had {data.describe(self.example)}."
-                )
-            shape = tuple(self._try(self.cast(data.take(x, slice(2)))).shape[1:])
-            if shape != self.output_shape:
-                raise InputError(f"X gives outputs of shape {shape}, not {self.output_shape}.")
+        if type(x) is not type(self.example) or keys[0] != keys[1] or self.structure.first:
+            raise InputError(f"X is {given}, but the fit had {known}.")
+        if given not in self._other_shapes:
+            example = self.cast(data.take(x, slice(2)))
+            shape = tuple(probing.output_of(self.reference, example).shape[1:])
+            found = self._traced(example)
+            sizes: Any = {k: getattr(found, k) for k in ("values_per_row", "widest", "before")}
+            self._other_shapes[given] = shape, replace(self.structure, **sizes)
+        _ = self.head  # found once, and not for each view
+        view = copy.copy(self)
+        view.output_shape, view.structure = self._other_shapes[given]
+        return view
 
     def rows_at_once(self, stack: int) -> int:
         """How many rows to give `vjp`, so that memory stays bounded."""
         if self._dense:
             return self._dense.rows_at_once(stack)
-        return max(2, _GRAPH_BYTES // (stack * self.structure.values_per_row * self.dtype.itemsize))
+        size = self.values_per_row * self.dtype.itemsize
+        usual, most = (budget.roomy(n, self.device) for n in (_GRAPH_BYTES, _MOST_GRAPH_BYTES))
+        return max(2, usual // (stack * size), min(_FEWEST_ROWS, most // size))
+
+    @property
+    def rows_forward(self) -> int:
+        """How many rows to give `forward`."""
+        if self._dense:
+            return self._dense.rows_at_once(1)
+        size = 4 * self.structure.widest * self.dtype.itemsize
+        return max(2, budget.roomy(_GRAPH_BYTES, self.device) // size)
 
     def forward(self, weights: Tensor, x: Inputs) -> Tensor:
         """Outputs ``(S, N, O)``."""
+        return self.at(x, len(weights) > 1)(weights)
+
+    def at(self, x: Inputs, several: bool = True) -> Callable[[Tensor], Tensor]:
+        """`forward` for one `x`. If there will be `several` draws, fixed layers run only once."""
+        if several and (head := self.head):
+            return head.at(self.features(x))
         if self._dense and isinstance(x, Tensor):
-            return self._dense.forward(self._with_fixed(weights), x.flatten(1))
-        return self.reference.forward(self.layout, weights, x)
+            dense, rows = self._dense, x.flatten(1)
+            return lambda weights: dense.forward(self._with_fixed(weights), rows)
+        each = fixed.Reuse(self._reusable(several))
+
+        def forward(weights: Tensor) -> Tensor:
+            if self._batches(weights, x) and self._batched:
+                room = budget.roomy(_GRAPH_BYTES, self.device) // self.dtype.itemsize
+                parts = weights.split(max(1, room // (4 * self.structure.widest * data.count(x))))
+                return self._batched.forward(parts, x)
+            return self.reference.forward(self.layout, weights, x, each)
+
+        return forward
 
     def forward_all(self, weights: Tensor, x: Inputs, keep: Tensor | slice = slice(None)) -> Tensor:
         """As `forward`, for any number of rows, keeping the outputs of the draws in `keep`."""
-        spans = budget.spans(data.count(x), self.rows_at_once(1))
+        spans = budget.spans(data.count(x), self.rows_forward)
         return torch.cat([self.forward(weights, data.take(x, rows))[keep] for rows in spans], 1)
 
     def vjp(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Pullback]:
         """Outputs, and a function, good for one call, from their gradient to the weights'."""
         if not (self._dense and isinstance(x, Tensor)):
-            return self.reference.vjp(self.layout, weights, x)
+            size = len(weights) * data.count(x) * self.values_per_row * self.dtype.itemsize
+            keep = len(weights) == 1 or size <= budget.roomy(_MOST_GRAPH_BYTES, self.device)
+            if keep and self._batches(weights, x) and self._batched:
+                return self._batched.vjp(weights, x)
+            each = fixed.Reuse(self._reusable(len(weights) > 1))
+            return self.reference.vjp(self.layout, weights, x, each, keep)
         outputs, pull = self._dense.vjp(self._with_fixed(weights), x.flatten(1))
         if self._fixed is None:
             return outputs, pull
@@ -207,59 +277,69 @@ class Network:
 
     def _checked_kernel(self) -> Dense | None:
         """The kernel, if it applies and agrees with the reference at weights of our choosing."""
-        fixed = {name: t for name, t in self.tensors.items() if name not in self.layout.slots}
-        whole = Layout(fixed | {name: self.tensors[name] for name in self.layout.slots})
+        held = {name: t for name, t in self.tensors.items() if name not in self.layout.slots}
+        whole = Layout(held | {name: self.tensors[name] for name in self.layout.slots})
         native = all(t.is_cpu and t.dtype == self.dtype for t in self.tensors.values())
         if not (native and supports(self.structure.dense) and whole.size <= _KERNEL_WEIGHTS):
             return None
         if not isinstance(self.example, Tensor) or self.example.ndim < 2:
             return None
-        self._fixed = Layout(fixed).flatten(fixed).to(self.dtype) if fixed else None
+        self._fixed = Layout(held).flatten(held).to(self.dtype) if held else None
         self._dense = Dense(self.structure.dense, whole, self.dtype)
-        generator = randomness.seeded(0)
-        x = randomness.normal(self.example, generator)
-        weights = self.initialise(2, generator) + 0.01 * randomness.normal(self.weights, generator)
-        found, pull = self.vjp(weights, x)
-        expected, pull_expected = self.reference.vjp(self.layout, weights, x)
-        gradient = randomness.normal(expected, generator)
-        pairs = [(found, expected), (pull(gradient), pull_expected(gradient))]
-        return self._dense if all((a - b).norm() <= 1e-4 * b.norm() for a, b in pairs) else None
+        x = randomness.normal(self.example, randomness.seeded(0))
+        return self._dense if self._is_right(self.vjp, x) else None
 
-    def _first_call(self, x: Inputs, dtype: torch.dtype) -> tuple[Inputs, Tensor]:
-        """The example in types that the module accepts, and its output."""
-        x = data.each(lambda t: t.to(self.device, dtype if t.is_floating_point() else None), x)
+    def _is_right(self, vjp: probing.Path, x: Inputs | None = None) -> bool:
+        """Whether a shortcut agrees with the reference, at weights of our choosing."""
+        generator, own = randomness.seeded(0, self.device), self.weights
+        weights = own + (0.01 + 0.3 * own.abs()) * randomness.normal(own, generator, 2)
+        reference = partial(self.reference.vjp, self.layout)
+        x = self.example if x is None else x
+        return probing.matches(vjp, reference, weights, x, max(1e-4, self.rounding))
+
+    def _batches(self, weights: Tensor, x: Inputs) -> bool:
+        """Whether the batched path would be the faster. A rule, so that a seed fixes the result."""
+        if self.reference.is_estimating:
+            return False
+        if self.device.type != "cpu":
+            return len(weights) > 1 or bool(self.structure.dense)
+        return len(weights) >= 4 and data.count(x) * self.values_per_row <= _BATCHED_VALUES
+
+    def _reusable(self, several: bool) -> Sequence[nn.Module]:
+        shared = several and not self.reference.is_estimating
+        if not shared or any(len(stack) > 1 for stack in self.reference.statistics.values()):
+            return ()
+        return self._fixed_layers or ()
+
+    @cached_property
+    def _batched(self) -> Batched | None:
+        batched = Batched(self.reference, self.layout)
+        is_right, batched.strict = self._is_right(batched.vjp), False
+        return batched if is_right else None
+
+    @cached_property
+    def _fixed_layers(self) -> list[nn.Module] | None:
+        layers = fixed.layers(self.reference, self.layout, self.example)
+        reusing = partial(self.reference.vjp, self.layout, each=fixed.Reuse(layers))
+        return layers if layers and self._is_right(reusing) else None
+
+    @cached_property
+    def _split(self) -> "tuple[str, Network] | None":
+        name = fixed.holder(self.reference, self.layout)
+        if name is None or any(k.startswith(f"{name}.") or k == name for k in self.reference.norms):
+            return None
         try:
-            output = self._try(x)
+            x = fixed.features(self.reference, name, self.example)
+            with torch.inference_mode(False):
+                head = Network(fixed.Shell(self.reference.module, name), x.clone())
         except InputError:
-            if all(part.is_floating_point() for part in data.parts(x)):
-                raise
-            x = data.each(lambda part: part.to(dtype), x)  # measurements, then, not indices
-            output = self._try(x)
-        if not _agree(output, self._try(x, seed=1)):
-            self.reference.suppress_dropout = True
-            if not _agree(output := self._try(x), self._try(x, seed=1)):
-                raise InputError(
-                    "The network's output is random even in evaluation mode without dropout."
-                )
-        if len(output) > 2 and not _agree(output[-2:], self._try(data.take(x, slice(-2, None)))):
-            raise InputError(
-                "The network's output for a row depends on the other rows. A recurrent or "
-                "attention layer may need batch_first=True."
-            )
-        return data.each(torch.clone, x), output
+            return None
+        if list(head.layout.slots) != list(self.layout.slots):
+            return None
+        head.layout, head.structure = self.layout, replace(head.structure, first=None)
+        is_right = self._is_right(lambda weights, _: head.vjp(weights, head.cast(x)))
+        return (name, head) if is_right else None
 
-    def _try(self, x: Inputs, seed: int = 0) -> Tensor:
-        with torch.no_grad(), randomness.borrowed(seed, self.device):
-            output = self.reference.call(x)
-        if data.count(x) > 1 and (output.ndim == 0 or len(output) != data.count(x)):
-            raise InputError(
-                f"The network turns {data.count(x)} rows into shape {tuple(output.shape)}; "
-                "its output must have a row for each row of X."
-            )
-        return output if output.shape[:1] == (data.count(x),) else output[None]  # it was squeezed
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    """Whether two outputs are the same but for rounding."""
-    margin = max(1e-3, 8 * torch.finfo(first.dtype).eps) * float(first.nan_to_num().abs().max())
-    return first.shape == second.shape and first.allclose(second, 0, margin, equal_nan=True)
+    def _traced(self, x: Inputs) -> Structure:
+        with self.reference.lock:
+            return trace(self.reference.call_in_place, data.each(torch.clone, x), self.tensors)

@@ -24,7 +24,7 @@ def partition(network: Network, x: Inputs) -> list[WeightBlock]:
     """
     generator = randomness.seeded(0, network.device)
     weights, count = network.weights, data.count(x)
-    x = data.take(x, torch.arange(_ROWS) * count // _ROWS)
+    x = data.take(x, torch.arange(_ROWS, device="cpu") * count // _ROWS)
     # Disturbed, because a layer at zero would hide the gradients of those before it.
     wobble = torch.empty_like(weights).uniform_(-0.01, 0.01, generator=generator)
     with network.reference.holding(network.layout, weights + wobble):
@@ -54,7 +54,7 @@ def _layers(network: Network, x: Inputs, generator: torch.Generator) -> Iterator
         gradients = linear.at_outputs(called, direction)
     except RuntimeError:  # re-entrant checkpoints keep their gradients to themselves
         return
-    tolerance = torch.finfo(network.dtype).eps ** 0.5
+    tolerance = max(torch.finfo(network.dtype).eps ** 0.5, network.rounding)
     for name in (block.names[0] for block in called):
         for block in _candidates(network, name, linear.calls[name]):
             a = with_ones(block, linear.inputs(block, slice(1, 2)))

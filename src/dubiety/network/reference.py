@@ -16,6 +16,8 @@ from dubiety.data import Inputs
 from dubiety.errors import DubietyError, InputError, InputTypeError
 from dubiety.network.layout import Layout
 
+Each = Callable[[], AbstractContextManager[Any]]
+
 
 class _WithoutDropout(TorchFunctionMode):
     """Switches off functional dropout, which ignores `eval` unless its author passed the flag."""
@@ -28,6 +30,12 @@ class _WithoutDropout(TorchFunctionMode):
 
 def private_copy(module: nn.Module) -> nn.Module:
     """A copy in evaluation mode. Its parameters share storage, so none may be written in place."""
+    if not isinstance(module, nn.Module):
+        raise InputTypeError(f"model must be a torch.nn.Module, not {type(module).__name__}.")
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return private_copy(module.module)
+    if "_orig_mod" in module._modules:  # what torch.compile wraps
+        return private_copy(module.get_submodule("_orig_mod"))
     memo: dict[int, Any] = {}
     for parameter in module.parameters():
         if isinstance(parameter, nn.UninitializedParameter):
@@ -47,6 +55,23 @@ def private_copy(module: nn.Module) -> nn.Module:
     return private
 
 
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer."""
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor], problem: str) -> nn.Module:
+    """A private copy that holds `tensors`. If they do not fit, that is the `problem`."""
+    module = private_copy(module)
+    own = tensors_of(module)
+    for name in sorted(own.keys() | tensors.keys()):
+        here, there = (tuple(t[name].shape) if name in t else "absent" for t in (own, tensors))
+        if here != there:
+            raise InputError(f"{problem}: {name} is {here} here and {there} there.")
+        own[name].data = tensors[name].to(own[name].device)
+    return module
+
+
 class Reference:
     """Runs `module` at a stack of weights ``(S, D)``, one draw at a time.
 
@@ -59,18 +84,19 @@ class Reference:
         self.parameters: dict[str, nn.Parameter] = dict(module.named_parameters())
         self.statistics: dict[str, Tensor] = {}  # buffer name to (chains, ...)
         self.suppress_dropout = False
-        self._norms = {
+        self.norms = {
             name: layer
             for name, layer in module.named_modules()
             if isinstance(layer, _NormBase) and layer.track_running_stats
         }
-        self._lock = threading.RLock()
+        self._recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
+        self.lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lock": None}
+        return {**vars(self), "lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, lock=threading.RLock())
 
     def call(self, x: Inputs) -> Tensor:
         """The module's output at the weights that it holds."""
@@ -78,7 +104,7 @@ class Reference:
 
     def call_in_place(self, x: Inputs) -> Tensor:
         try:
-            with self.dropout_mode():
+            with self.dropout_mode(), self._differentiable():
                 if isinstance(x, dict):
                     output = self.module(**x)
                 else:
@@ -87,16 +113,12 @@ class Reference:
             raise
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
             raise InputError(f"The network cannot take X, {data.describe(x)}: {error}") from error
-        if isinstance(output, Mapping) and "logits" in output:
-            output = output["logits"]
-        if not isinstance(output, Tensor):
-            raise InputTypeError(f"The network returns a {type(output).__name__}, not a tensor.")
-        return output
+        return _prediction(output)
 
     @contextmanager
     def holding(self, layout: Layout, weights: Tensor, draw: int = 0) -> Iterator[None]:
         """Point the module at one weight vector ``(D,)``."""
-        with self._lock:
+        with self.lock:
             before = {name: self.parameters[name].data for name in layout.slots}
             for name, tensor in layout.unflatten(weights.detach()).items():
                 self.parameters[name].data = tensor.to(before[name].dtype)
@@ -111,7 +133,7 @@ class Reference:
     @contextmanager
     def estimating_statistics(self, chains: int) -> Iterator[None]:
         """Let normalisation layers use each batch, and follow it with their running statistics."""
-        for prefix, layer in self._norms.items():
+        for prefix, layer in self.norms.items():
             for name, buffer in layer.named_buffers(prefix):
                 if buffer.is_floating_point():
                     self.statistics[name] = buffer.expand(chains, *buffer.shape).clone()
@@ -119,23 +141,51 @@ class Reference:
         try:
             yield
         finally:
-            self.module.eval()
+            self.freeze_statistics()
 
-    def forward(self, layout: Layout, weights: Tensor, x: Inputs) -> Tensor:
-        """Outputs ``(S, N, O)``."""
+    def freeze_statistics(self) -> None:
+        for layer in self.norms.values():
+            layer.eval()
+
+    @property
+    def is_estimating(self) -> bool:
+        return any(layer.training for layer in self.norms.values())
+
+    @property
+    def running(self) -> list[Any]:
+        """What a forward pass changes, for a checkpoint."""
+        counters = [layer.num_batches_tracked for layer in self.norms.values()]
+        return [*self.statistics.values(), *counters]
+
+    def forward(
+        self, layout: Layout, weights: Tensor, x: Inputs, each: Each = nullcontext
+    ) -> Tensor:
+        """Outputs ``(S, N, O)``. The context `each` surrounds every draw's pass."""
         with torch.no_grad():
-            return torch.stack(self._outputs(layout, weights, x))
+            return torch.stack(
+                [self._output(layout, weights, s, x, each) for s in range(len(weights))]
+            )
 
     def vjp(
-        self, layout: Layout, weights: Tensor, x: Inputs
+        self,
+        layout: Layout,
+        weights: Tensor,
+        x: Inputs,
+        each: Each = nullcontext,
+        keep: bool = True,
     ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Outputs ``(S, N, O)``, and the function that pulls a gradient back to the weights."""
-        with torch.enable_grad():
-            outputs = self._outputs(layout, weights, x)
+        """Outputs ``(S, N, O)``, and the function that pulls a gradient back to the weights.
+
+        Unless it is to `keep` every draw's activations, that function computes them again.
+        """
+        with torch.set_grad_enabled(keep):
+            outputs = [self._output(layout, weights, s, x, each) for s in range(len(weights))]
 
         def pull(gradient: Tensor) -> Tensor:
             result = torch.zeros_like(weights)
-            for s, output in enumerate(outputs):
+            for s in range(len(weights)):
+                with torch.enable_grad():
+                    output = outputs[s] if keep else self._output(layout, weights, s, x, each)
                 # Checkpointed layers run again here, so they must find the same weights; the
                 # re-entrant kind also needs `backward` rather than `grad`.
                 with self.holding(layout, weights[s], s), self.dropout_mode():
@@ -149,13 +199,38 @@ class Reference:
 
         return torch.stack([output.detach() for output in outputs]), pull
 
-    def _outputs(self, layout: Layout, weights: Tensor, x: Inputs) -> list[Tensor]:
-        outputs = []
-        for s, vector in enumerate(weights):
-            with self.holding(layout, vector, s):
-                output = self.call(x)
-                outputs.append(output.reshape(data.count(x), -1).to(weights.dtype))
-        return outputs
+    def _output(self, layout: Layout, weights: Tensor, draw: int, x: Inputs, each: Each) -> Tensor:
+        with self.holding(layout, weights[draw], draw), each():
+            return self.call(x).reshape(data.count(x), -1).to(weights.dtype)
+
+    @contextmanager
+    def _differentiable(self) -> Iterator[None]:
+        """cuDNN's recurrent layers go backwards only in training mode, and want flat weights."""
+        layers = [layer for layer in self._recurrent if next(layer.parameters()).is_cuda]
+        before = [(layer.training, layer.dropout) for layer in layers]
+        for layer in layers:
+            layer.flatten_parameters()
+            layer.training, layer.dropout = True, layer.dropout * layer.training
+        try:
+            yield
+        finally:
+            for layer, settings in zip(layers, before, strict=True):
+                layer.training, layer.dropout = settings
 
     def dropout_mode(self) -> AbstractContextManager[Any]:
         return _WithoutDropout() if self.suppress_dropout else nullcontext()
+
+
+def _prediction(output: Any) -> Tensor:
+    """The module's `output`; of a mapping, such as Hugging Face's, its logits or only tensor."""
+    if isinstance(output, Mapping):
+        names = [name for name, value in output.items() if isinstance(value, Tensor)]
+        if "logits" not in names and len(names) != 1:
+            raise InputTypeError(
+                f"The network returns {', '.join(map(str, names)) or 'no tensor'}, and none is "
+                "called logits. It must return one tensor, or name the one that is meant."
+            )
+        return output["logits" if "logits" in names else names[0]]
+    if not isinstance(output, Tensor):
+        raise InputTypeError(f"The network returns a {type(output).__name__}, not a tensor.")
+    return output

@@ -9,7 +9,8 @@ from dubiety import data, randomness
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.network import Network
-from dubiety.network.reference import private_copy
+from dubiety.network.probing import agree
+from dubiety.network.reference import tensors_of, with_tensors
 from dubiety.storage import storable
 
 
@@ -34,45 +35,30 @@ class Snapshot:
         def invent(part: Tensor) -> Tensor:
             if part.is_floating_point():
                 return torch.empty_like(part).uniform_(generator=generator)
+            if part.dtype == torch.bool:  # a mask, of either sense, should leave something
+                return (torch.ones_like(part).cumsum(-1) % 2).bool()
             return torch.ones_like(part)
 
         probe = data.each(invent, network.example)
         fingerprint = _fingerprint(network, probe)
         reference = network.reference
         names = list(network.layout.slots)
-        return cls(_tensors(reference.module), names, reference.statistics, probe, fingerprint)
+        return cls(tensors_of(reference.module), names, reference.statistics, probe, fingerprint)
 
     def onto(self, module: nn.Module) -> Network:
         """The saved network, using `module` for its architecture alone."""
-        module = private_copy(module)
-        tensors = _tensors(module)
-        for name in sorted(tensors.keys() | self.tensors.keys()):
-            given, saved = (_shape(group.get(name)) for group in (tensors, self.tensors))
-            if given != saved:
-                raise InputError(
-                    f"This is not the network that was saved: {name} is {given} here and "
-                    f"{saved} in the file."
-                )
-            tensors[name].data = self.tensors[name]
-            tensors[name].requires_grad_(name in self.random)
+        module = with_tensors(module, self.tensors, "This is not the network that was saved")
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name in self.random)
         network = Network(module, self.probe)
         network.reference.statistics = self.statistics
         found, expected = _fingerprint(network, self.probe), self.fingerprint
-        margin = 1e-3 * float(expected.nan_to_num().abs().max())
-        if found.shape != expected.shape or not found.allclose(expected, 0, margin, True):
+        if not agree(expected, found, network.rounding):
             raise InputError(
                 "This is not the network that was saved: its parameters have the same shapes, "
                 "but it computes another function. Check its activations and options."
             )
         return network
-
-
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
-def _shape(tensor: Tensor | None) -> str:
-    return "absent" if tensor is None else str(tuple(tensor.shape))
 
 
 def _fingerprint(network: Network, probe: Inputs) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from dubiety.compiling import cached
 from dubiety.network import simd
 from dubiety.network.simd import TILE, address, uncounted
 
@@ -17,7 +18,7 @@ _ops = simd.operations(simd.HOST)
 gather, scatter = _ops.gather, _ops.scatter
 
 
-@numba.njit(cache=True, nogil=True)
+@cached()
 def compress(x: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The compressed rows of `x`, or empty arrays if it has more than `most` nonzeros."""
     starts, columns = np.zeros(len(x) + 1, np.int64), np.empty(most + x.shape[1], np.int64)

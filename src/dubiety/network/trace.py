@@ -16,6 +16,7 @@ _ACTIVATIONS |= {"celu", "softplus", "softsign", "mish", "hardtanh", "hardswish"
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
 # Calls that only pick and arrange values.
 _ROUTES = {"__getitem", "select", "cat", "concat", "hstack", "column_stack", "stack", "clone"}
+_VIEWS = {"__get__", "__getitem__", "t", "transpose", "permute", "expand", "split", "chunk"}
 # Calls that look at a tensor but not at its values.
 _QUERIES = {"__get__", "size", "dim", "numel", "__len__"}
 
@@ -44,6 +45,8 @@ class Structure:
     final_operation: str | None
     used: tuple[str, ...]  # parameter names, in order of last use
     values_per_row: int  # how many numbers the pass computes
+    widest: int  # and the most that one call does
+    before: dict[str, int]  # and how many before each parameter's first use
 
 
 @dataclass
@@ -53,6 +56,7 @@ class _Call:
     options: dict[str, Any]
     reads: list[int]  # the values read, as identities
     result: int
+    size: int  # of its result, unless that is a view
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -67,7 +71,6 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
-        self.computed = 0
         self._alive: list[Any] = []  # so that no identity is used twice
         self._aliases: dict[int, int] = {}
 
@@ -85,8 +88,9 @@ class _Recorder(TorchFunctionMode):
             self._aliases[id(result)] = self.value(args[0])
         elif not idle and (name not in _QUERIES or isinstance(result, Tensor)):
             reads = [self.value(tensor) for tensor in _tensors((args, options))]
-            self.computed += sum(tensor.numel() for tensor in _tensors(result))
-            self.calls.append(_Call(name.rstrip("_"), args, options, reads, self.value(result)))
+            size = sum(tensor.numel() for tensor in _tensors(result) if name not in _VIEWS)
+            call = _Call(name.rstrip("_"), args, options, reads, self.value(result), size)
+            self.calls.append(call)
         return result
 
 
@@ -117,6 +121,10 @@ def trace(call: Callable[[Any], Tensor], x: Any, parameters: Mapping[str, Tensor
     sources = _sources(calls, produced)
     heads = [layer for call in sources if (layer := linear(call))]
     used = reversed(dict.fromkeys(v for call in calls[::-1] for v in call.reads if v in names))
+    computed, before = 0, dict[str, int]()
+    for step in calls:
+        before = {names[v]: computed // len(output) for v in step.reads if v in names} | before
+        computed += step.size
     return Structure(
         first=linear(readers[0]) if len(readers) == 1 else None,
         last=linear(writers[0]) if len(writers) == 1 else None,
@@ -124,7 +132,9 @@ def trace(call: Callable[[Any], Tensor], x: Any, parameters: Mapping[str, Tensor
         dense=_dense_stack(calls, id(x), produced, linear),
         final_operation=sources[0].name if len({call.name for call in sources}) == 1 else None,
         used=tuple(names[value] for value in used),
-        values_per_row=max(1, recorder.computed // len(output)),
+        values_per_row=max(1, computed // len(output)),
+        widest=max([1, *(call.size // len(output) for call in calls)]),
+        before=before,
     )
 
 

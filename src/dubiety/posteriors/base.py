@@ -52,9 +52,10 @@ class Posterior(ABC):
 
     def predictive(self, x: Any, dtype: torch.dtype) -> Predictive:
         """As `predict`, with results in `dtype`."""
-        predictor = self.predictor
+        suited, inputs = self._taking(x)
+        predictor = suited.predictor
         # Copied, because a large prediction reads its rows again later.
-        blocks = self._blocks(data.each(torch.clone, predictor.inputs(x)))
+        blocks = suited._blocks(data.each(torch.clone, inputs))
         binary = isinstance(predictor.likelihood, Bernoulli)
         return Predictive(blocks, predictor.target_shape, dtype, binary=binary)
 
@@ -83,10 +84,11 @@ class Posterior(ABC):
         They are noise-free targets for a continuous likelihood, and otherwise the network's
         outputs: logits or log rates.
         """
-        predictor, inputs = self.predictor, self.predictor.inputs(x)
+        suited, inputs = self._taking(x)
+        predictor = suited.predictor
         network, shape = predictor.network, predictor.target_shape
         width = data.count(inputs) * math.prod(network.output_shape)
-        f = self._functions(inputs, n, self._generator(n, width + network.size, seed))
+        f = suited._functions(inputs, n, self._generator(n, width + network.size, seed))
         predictor.require_finite(f)
         if isinstance(predictor.likelihood, Continuous):
             f = f[..., : math.prod(shape)]
@@ -122,6 +124,11 @@ class Posterior(ABC):
     def save(self, path: PathLike) -> None:
         """Write one file, which ``dubiety.load(path, net)`` reads."""
         storage.write(path, SavedPosterior.of(self))
+
+    def _taking(self, x: Any) -> tuple[Self, Inputs]:
+        """This posterior for inputs like `x`, and those made ready for the network."""
+        predictor, inputs = self.predictor.taking(x)
+        return self if predictor is self.predictor else replace(self, predictor=predictor), inputs
 
     @property
     def _dtype(self) -> torch.dtype:

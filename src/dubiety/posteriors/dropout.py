@@ -55,7 +55,7 @@ class NetworkDropout(Posterior):
             )
 
         row_bytes = 8 * self.draws * math.prod(network.output_shape)
-        return Blocks(make, data.count(x), row_bytes, network.rows_at_once(1))
+        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         return self.state[: self.predictor.network.size].repeat(n, 1)

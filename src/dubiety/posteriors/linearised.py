@@ -69,17 +69,19 @@ class Linearised(Posterior):
 
         Its shape is that of one function's values, twice: ``(N, N)`` for a scalar target.
         """
-        predictor, inputs = self.predictor, self.predictor.inputs(x)
+        predictor, inputs = self.predictor.taking(x)
         network, gaussian, rows = predictor.network, self.gaussian, data.count(inputs)
         outputs, targets = math.prod(network.output_shape), math.prod(predictor.target_shape)
         width = targets if isinstance(predictor.likelihood, Continuous) else outputs
         what = f"The covariance of {rows * width:,} outputs"
         budget.require(16 * rows**2 * width * outputs, what, "Ask for fewer rows.")
         columns = []
+        # A row's outputs are split only if it goes alone, which keeps the columns in order.
         at_once = rows_at_once(network, 4 * width * network.size)
+        step = width if at_once > 1 else rows_at_once(network, 4 * network.size)
         for span in budget.spans(rows, at_once):
             linear = Linearisation(network, gaussian.blocks, data.take(inputs, span))
-            for some in budget.spans(width, rows_at_once(network, 4 * network.size)):
+            for some in budget.spans(width, step):
                 jacobians = linear.jacobians(gaussian.blocks, linear.axes(some))
                 solved = gaussian.solve([j.transpose(0, 1).flatten(0, 1) for j in jacobians])
                 changes = gaussian.named(network.layout, solved)
@@ -111,21 +113,21 @@ class Linearised(Posterior):
         row_bytes = 8 * outputs * (3 * mixed if mixed == 1 else mixed)
         return Blocks(make, rows, row_bytes, at_once)
 
-    def narrow(self, x: Inputs) -> None:
-        """Set `narrowed` from the training rows `x` of a classifier."""
+    def narrow(self, x: Inputs, y: Tensor) -> None:
+        """Set `narrowed` from the training rows of a classifier."""
         spans = budget.spans(data.count(x), self._rows_at_once())
         found = [self._outputs(data.take(x, rows)) for rows in spans]
         mean = torch.cat([outputs.mean for outputs in found])
         deviations = torch.cat([outputs.draws(32) for outputs in found], 1)
         likelihood = self.predictor.likelihood
-        self.narrowed = narrowing(likelihood, mean, deviations, self.hyperparameters)
+        self.narrowed = narrowing(likelihood, mean, deviations, y, self.hyperparameters)
 
     def _rows_at_once(self) -> int:
         network, (exact, drawn) = self.predictor.network, self._split
         outputs = math.prod(network.output_shape)
         held = exact.values_per_row(outputs) + (drawn is not None) * outputs * _DRAWS // 4
         if not all(block.final for block in exact.blocks):
-            held += outputs * network.structure.values_per_row // 8
+            held += outputs * network.values_per_row // 8
         return rows_at_once(network, held)
 
     def _outputs(self, x: Inputs) -> Outputs:

@@ -30,7 +30,7 @@ class Samples(Posterior):
             return predictor.given(f, states[:, network.size :])
 
         row_bytes = 8 * len(states) * math.prod(network.output_shape)
-        return Blocks(make, data.count(x), row_bytes, network.rows_at_once(1))
+        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         return self.states.flatten(0, 1)[self._chains(n, generator), : self.predictor.network.size]

@@ -45,11 +45,11 @@ class Parametric(Posterior):
         kept = list(stacks()) if small else None
 
         def make(rows: slice) -> Family:
-            f = [network.forward(stack, data.take(x, rows)) for stack in kept or stacks()]
-            return predictor.given(torch.cat(f), self.levels)
+            forward = network.at(data.take(x, rows))
+            return predictor.given(torch.cat([*map(forward, kept or stacks())]), self.levels)
 
         row_bytes = 8 * draws * math.prod(network.output_shape)
-        return Blocks(make, data.count(x), row_bytes, network.rows_at_once(1))
+        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
 
     def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
         network = self.predictor.network

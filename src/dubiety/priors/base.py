@@ -61,8 +61,9 @@ class NormalDensity:
     precision: Tensor
 
     def log_prob(self, weights: Tensor) -> Tensor:
-        proper = self.precision[self.precision > 0].double()
-        constant = (0.5 * proper.log() - LOG_ROOT_TWO_PI).sum()
+        constant = (
+            (0.5 * self.precision.double().log() - LOG_ROOT_TWO_PI).nan_to_num(neginf=0).sum()
+        )
         return constant - 0.5 * (self.precision * weights.square()).sum(1, dtype=torch.float64)
 
     def add_gradient(self, weights: Tensor, total: Tensor) -> None:

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from dubiety.compiling import cached, compilable
 from dubiety.errors import InputError, require_positive
 from dubiety.network import Layout
 from dubiety.priors.base import Density, NormalDensity, Prior
-from dubiety.vectormath import compilable
 
 
 @dataclass(frozen=True)
@@ -106,10 +105,10 @@ def _runs(group: np.ndarray) -> np.ndarray:
 
 # The two loops below stand in for torch's scatter and gather, which take five times as long.
 # Their `ascontiguousarray` makes no copy: it tells Numba that a row is contiguous.
-_COMPILE: Any = {"cache": True, "nogil": True, "fastmath": {"contract", "reassoc", "nsz"}}
+_COMPILE: Any = {"fastmath": {"contract", "reassoc", "nsz"}}
 
 
-@numba.njit(**_COMPILE)
+@cached(**_COMPILE)
 def _spreads(weights: Any, runs: Any, rates: Any) -> Any:
     spreads = np.empty((len(weights), len(rates)))
     for s in range(len(weights)):
@@ -126,7 +125,7 @@ def _spreads(weights: Any, runs: Any, rates: Any) -> Any:
     return spreads
 
 
-@numba.njit(**_COMPILE)
+@cached(**_COMPILE)
 def _add_group_gradient(weights: Any, total: Any, runs: Any, rates: Any, shapes: Any) -> None:
     precisions = (shapes / _spreads(weights, runs, rates)).astype(weights.dtype)
     for s in range(len(weights)):

@@ -14,7 +14,7 @@ from dubiety.priors.mixture import MixtureDensity
 
 def draw(density: Density, n: int, like: Tensor, generator: torch.Generator) -> Tensor:
     """Weights ``(n, D)``, for a vector `like` ``(D,)``. Each prior is a mixture of normals."""
-    seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    seed = randomness.next_seed(generator)
     rng, noise = np.random.default_rng(seed), randomness.normal(like, generator, n)
 
     def stretch(shape: float, size: int) -> Tensor:

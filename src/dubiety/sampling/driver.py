@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -20,6 +19,7 @@ from dubiety.model import Model
 from dubiety.progress import Progress
 from dubiety.sampling import starts
 from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.sampling.sharing import Share
 
 # What the draws may take, unless the user asks for a number of them.
 _DRAW_BYTES = 256 << 20
@@ -73,7 +73,7 @@ def longest(model: Model, effort: float) -> int:
     return 2 ** min(10, max(4, round(math.log2(share))))
 
 
-def _draws(model: Model, chains: int, asked: int | None, usual: int) -> int:
+def draws_within_budget(model: Model, chains: int, asked: int | None, usual: int) -> int:
     """The number of draws, within the memory budget."""
     size = model.network.size
     each = chains * size * model.network.dtype.itemsize
@@ -109,21 +109,27 @@ def exact(
 ) -> Outcome:
     """Run a Hamiltonian kernel on all rows."""
     usual = transitions(model, run.effort)
-    draws, warmup = _draws(model, chains, draws, usual), warmup or usual * thinning
+    draws, warmup = draws_within_budget(model, chains, draws, usual), warmup or usual * thinning
     plan = optimize.Plan.for_model(model, min(1, run.effort))
-    with run.progress("Sampling", warmup + draws * thinning + 1) as advance:
-        start = starts.trained(model, chains, plan, run.generator, lambda _: advance(0))
+    with (
+        run.progress("Sampling", warmup + draws * thinning + 1) as advance,
+        Share.of(model, chains, run.generator) as share,
+    ):
+        start = starts.trained(
+            share.model, share.count, plan, share.generator, lambda _: advance(0)
+        )
         advance(1)
         result = adaptation.sample(
             kernel,
-            model,
+            share.model,
             start,
             warmup=warmup,
             draws=draws,
             thinning=thinning,
-            generator=run.generator,
+            generator=share.generator,
             advance=advance,
         )
+    result = share.chains(result)
     mass = "dense" if start.shape[1] <= DENSE_SIZE else "diagonal"
     text = (
         f"{chains} chains; each tuned its step and {mass} mass matrix for {warmup:,} moves, then "
@@ -170,24 +176,28 @@ class Minibatch:
         warmup = self.warmup or math.ceil(steps / 3)
         # A cycle must outlast an epoch by far, or its end is still hot from the batches' noise.
         cycles = self.cycles or max(4, steps // max(60, 15 * per_epoch))
-        draws = _draws(model, chains, self.draws, max(cycles, math.ceil(160 / chains)))
+        draws = draws_within_budget(model, chains, self.draws, max(cycles, math.ceil(160 / chains)))
         steps, cycles = max(steps, draws), min(cycles, draws)
         if decaying:
             schedule = decaying(warmup, steps, draws)
         else:
             schedule = Schedule.cyclical(warmup, steps, draws, cycles)
-        with run.progress("Sampling", plan.steps + len(schedule.shares)) as advance:
-            start = starts.trained(model, chains, plan, run.generator, advance)
+        with (
+            run.progress("Sampling", plan.steps + len(schedule.shares)) as advance,
+            Share.of(model, chains, run.generator) as share,
+        ):
+            start = starts.trained(share.model, share.count, plan, share.generator, advance)
             result = stochastic.sample(
                 dynamics,
-                noisy(model, start, plan.batch_size, run.generator),
+                noisy(share.model, start, plan.batch_size, share.generator),
                 start,
                 schedule,
                 preconditioned=self.preconditioned,
                 step_size=self.step_size,
-                generator=run.generator,
+                generator=share.generator,
                 advance=advance,
             )
+        result = share.chains(result)
         text = (
             f"{chains} local chains on batches of {plan.batch_size:,} rows; each took {warmup:,} "
             f"steps to warm up, then {draws:,} draws in {steps:,} steps"
@@ -215,7 +225,8 @@ def noisy(
     floor = torch.zeros_like(ones[:, :size])
     model.prior.steady().add_gradient(-ones[:, :size], floor)
     return stochastic.NoisyTarget(
-        (partial(model.gradient, batch=b) for b in model.data.batches(batch_size, generator)),
+        model.data.batches(batch_size, generator),
+        lambda states, batch: model.data.pooled(model.gradient(states, batch)),
         assess,
         torch.cat([floor[0].clamp(min=1e-4), ones[0, size:]]),
         # Each degree of heat costs half a nat for every weight, which the rows must bear.

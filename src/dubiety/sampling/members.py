@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from dubiety import optimize
 from dubiety.data import Data
-from dubiety.families import Family
 from dubiety.likelihoods import Continuous, Likelihood
+from dubiety.likelihoods.base import Wrapper
 from dubiety.model import Model
 from dubiety.priors.base import Density
+from dubiety.priors.hierarchical import GroupDensity
 from dubiety.progress import Advance
 
 _FOLDS = 10
@@ -25,33 +27,27 @@ class Anchored:
 
     prior: Density
     anchors: Tensor
+    strength: Tensor  # of the pull; training may change it in place
 
     def log_prob(self, weights: Tensor) -> Tensor:
         return self.prior.log_prob(weights - self.anchors)
 
     def add_gradient(self, weights: Tensor, total: Tensor) -> None:
-        self.prior.add_gradient(weights - self.anchors, total)
+        self.prior.add_gradient((weights - self.anchors).mul_(self.strength), total)
 
     def steady(self) -> Density:
         return self
 
 
 @dataclass(frozen=True, eq=False)
-class _Blinkered(Likelihood):
+class _Blinkered(Wrapper):
     """A likelihood to which each member's `fold` is invisible. A last target holds the row's."""
 
-    inner: Likelihood
     fold: Tensor  # (S, 1, 1)
-
-    def given(self, f: Tensor, h: Tensor) -> Family:
-        return self.inner.given(f, h)
 
     def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         by_f, by_h = self.inner.gradient(f, y[:, :-1], h)
         return by_f.mul_(y[:, -1:] != self.fold), by_h
-
-    def prior_gradient(self, h: Tensor) -> Tensor:
-        return self.inner.prior_gradient(h)
 
 
 class Folds:
@@ -59,23 +55,27 @@ class Folds:
 
     Training residuals understate the noise, and say nothing of overfitting; these rows do both.
     Two members' disagreement there tells how much of their error the spread already counts.
+    Rows that are streamed or sharded cannot be told apart, and none are held out.
     """
 
     def __init__(self, model: Model, members: int, generator: torch.Generator) -> None:
-        rows, count = len(model.data), min(_FOLDS, max(1, members // 2))
-        each, numbers = min(rows // _FOLDS, _MOST_HELD), torch.arange(members).to(generator.device)
+        data, count = model.data.sample, min(_FOLDS, max(1, members // 2))
+        rows, numbers = len(data), torch.arange(members).to(generator.device)
+        each = min(rows // _FOLDS, _MOST_HELD) if data is model.data else 0
         held = torch.randperm(rows, generator=generator, device=generator.device)[: count * each]
-        self.model, self.held, self.each = model, model.data[held], each
+        self.model, self.held, self.each = model, data[held], each
         self._member_fold, fold = numbers // 2 % count, numbers[:count].repeat_interleave(each)
-        self._row_fold = model.data.y.new_full((rows, 1), -1)
+        self._row_fold = data.y.new_full((rows, 1), -1)
         self._row_fold[held, 0] = fold.to(self._row_fold)
         self._blind = torch.stack([2 * fold, (2 * fold + 1).clamp(max=members - 1)])
 
     def blinkered(self, model: Model) -> Model:
         """`model`, with a gradient in which no member sees its fold."""
+        if not isinstance(model.data, Data):
+            return model
         likelihood = _Blinkered(model.likelihood, self._member_fold[:, None, None])
         data = Data(model.data.x, torch.cat([model.data.y, self._row_fold], 1))
-        return replace(model, predictor=replace(model.predictor, likelihood=likelihood), data=data)
+        return replace(model.using(likelihood=likelihood), data=data)
 
     def judge(self, states: Tensor, likelihood: Likelihood) -> float:
         """Set the noise level of `states` in place, and return their score on unseen rows."""
@@ -111,31 +111,32 @@ def train(
     """The members ``(S, D + H)``, as they were when they did best on the rows held out.
 
     Noise that depends on the input is held constant at first, lest it explain away the rows that
-    are not yet fitted.
+    are not yet fitted. On few rows, the pull of automatic anchors fades over the middle half of
+    the steps, so that the rows held out choose its strength too.
     """
     folds = Folds(model, len(start), generator)
     stages = [replace(stage, prior=prior) for stage in (model.steady(), model)]
-    gradients = [folds.blinkered(stage).gradient for stage in stages]
-    best, record, step, every = start, -math.inf, 0, math.ceil(plan.steps / _CHECKS)
+    gradients = [optimize.of_joint(folds.blinkered(stage)) for stage in stages]
+    best, every = SimpleNamespace(states=start, score=-math.inf), math.ceil(plan.steps / _CHECKS)
     likelihood, rates = model.likelihood, rates.clone()
     if folds.each and isinstance(likelihood, Continuous):
         rates[model.network.size : len(rates) - likelihood.learns_tails] = 0  # `judge` sets these
 
-    def gradient(states: Tensor, batch: Data) -> Tensor:
-        nonlocal best, record, step
-        step += 1
-        stage = step > plan.steps // 4
-        if folds.each and step % every == 0:
+    def gradient(states: Tensor, batch: Data, step: int) -> Tensor:
+        stage = step >= plan.steps // 4
+        if folds.each and isinstance(prior, Anchored) and isinstance(model.prior, GroupDensity):
+            prior.strength.fill_(model.faintness ** min(2, max(0, 4 * step / plan.steps - 1)))
+        if folds.each and (step + 1) % every == 0:
             score = folds.judge(states, stages[stage].likelihood)
-            if score > record and (stage or not getattr(likelihood, "varies", False)):
-                best, record = states.clone(), score
-        return gradients[stage](states, batch)
+            if score > best.score and (stage or not getattr(likelihood, "varies", False)):
+                best.states, best.score = states.clone(), score
+        return gradients[stage](states, batch, step)
 
     marked = folds.blinkered(model)
-    last = optimize.ascend(marked, gradient, start, rates, plan, generator, advance)
-    if not folds.each or folds.judge(last, likelihood) >= record:
+    last = optimize.ascend(marked, gradient, start, rates, plan, generator, advance, best)
+    if not folds.each or folds.judge(last, likelihood) >= best.score:
         return last
     if model.network.reference.statistics:  # BatchNorm's belong to the last step, not the best
-        settle = replace(plan, steps=50)
-        optimize.ascend(marked, gradients[1], best, 0 * rates, settle, generator, lambda _: None)
-    return best
+        settle = (best.states, 0 * rates, replace(plan, steps=50), generator)
+        optimize.ascend(marked, gradients[1], *settle, lambda _: None)
+    return best.states

@@ -1,7 +1,7 @@
 """Dropout on the input columns of weight matrices, with learned rates (Gal et al. 2017)."""
 
+import math
 from dataclasses import dataclass
-from itertools import count
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ _SOFTNESS = 0.1
 # learned to bear dropout.
 _LEAST, _MOST = -12.0, 0.0
 _FIRST, _FIRST_IF_TRAINED = -4.0, -8.0
+# Over all the draws of a prediction, at least about so many columns are dropped. At lower rates
+# none might be, and the prediction would show no doubt at all.
+_FEWEST_DROPPED = 8
 
 
 class Columns:
@@ -69,11 +72,12 @@ class Bound:
     draws: int
     entropy: float
     generator: torch.Generator
+    least: float = _LEAST
 
     def gradient(self, model: Model, position: Tensor, batch: Data) -> Tensor:
         columns = self.columns
         state, logits = position.tensor_split([-len(columns.matrices)])
-        logit = logits.clamp_(_LEAST, _MOST)[columns.owner]
+        logit = logits.clamp_(self.least, _MOST)[columns.owner]
         gap = columns.uniform(self.draws, self.generator).logit_(1e-7).sub_(logit)
         kept = gap.div_(_SOFTNESS).clamp_(-30, 30).sigmoid_()
         factors = kept * logit.exp().add_(1)  # divided by 1 - rate
@@ -86,25 +90,26 @@ class Bound:
 
 
 def train(
-    model: Model, schedule: Schedule, generator: torch.Generator, progress: Progress
+    model: Model, schedule: Schedule, draws: int, generator: torch.Generator, progress: Progress
 ) -> tuple[Tensor, Tensor]:
-    """A state, and a dropout rate for each matrix."""
+    """A state, and a dropout rate for each matrix, to be predicted from so many `draws`."""
     start, plan = model.start(1, generator)[0], schedule.plan
     columns = Columns(model.network.layout, start)
     # With more noisy columns than rows, every rate would rise to its limit.
     sources = len(columns.owner)
     share = bearable(model, sources) if model.pretrained else min(1, len(model.data) / sources)
     entropy = share / schedule.temperature
-    bound = Bound(columns, schedule.draws, entropy, generator)
+    least = min(-3.0, max(_LEAST, math.log(_FEWEST_DROPPED / (draws * sources))))
+    bound = Bound(columns, schedule.draws, entropy, generator, least)
     logits = torch.full_like(columns.widths, _FIRST_IF_TRAINED if model.pretrained else _FIRST)
-    steps = count(-schedule.steady_steps)
     rates = torch.cat([schedule.rates(model, start), torch.full_like(logits, 0.02)])
     early, late = (schedule.objective(model.steady(noise=e), early=e) for e in (True, False))
 
-    def gradient(positions: Tensor, batch: Data) -> Tensor:
-        return bound.gradient(early if next(steps) < 0 else late, positions[0], batch)[None]
+    def gradient(positions: Tensor, batch: Data, step: int) -> Tensor:
+        stage = early if step < schedule.steady_steps else late
+        return bound.gradient(stage, positions[0], batch)[None]
 
     with progress("Training", plan.steps) as advance:
         position = torch.cat([start, logits])[None]
         position = optimize.ascend(model, gradient, position, rates, plan, generator, advance)[0]
-    return position[: len(start)], position[len(start) :].clamp(_LEAST, _MOST).sigmoid()
+    return position[: len(start)], position[len(start) :].clamp(least, _MOST).sigmoid()

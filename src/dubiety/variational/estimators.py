@@ -4,7 +4,7 @@ Each takes a model without a weight prior, and gives the gradients with respect 
 means and log scales.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -17,7 +17,7 @@ from dubiety.model import Model
 from dubiety.network.local import Local
 from dubiety.network.moments import Moments
 from dubiety.variational.noise import Noise
-from dubiety.variational.objectives import Signed, Tempered, with_likelihood
+from dubiety.variational.objectives import Signed, Tempered
 
 
 class Estimator(Protocol):
@@ -63,7 +63,7 @@ class Graves(Sampled):
         states = mean + offsets
         by_mean, by_scale = pathwise(model.gradient(states, batch), offsets)
         # With a random sign on each row, the cross terms of the square average to zero.
-        signed = with_likelihood(model, Signed(model.likelihood, self.noise)).gradient(
+        signed = model.using(likelihood=Signed(model.likelihood, self.noise)).gradient(
             states, batch
         )
         squares = (signed * scale).square_().mean(0) * (len(batch) / len(model.data))
@@ -89,7 +89,7 @@ class LocallySampled:
     def __call__(
         self, model: Model, mean: Tensor, scale: Tensor, batch: Data
     ) -> tuple[Tensor, Tensor]:
-        model = replace(model, predictor=replace(model.predictor, network=self._local.network))
+        model = model.using(network=self._local.network)
         offsets, variance = scale * self._noise(1, len(mean)), scale.square()
         for slot in self._local.slots:
             offsets[:, slot.span] = 0

@@ -10,12 +10,13 @@ from typing import Any
 import numba
 import numpy as np
 
-from dubiety import vectormath
+from dubiety import compiling
+from dubiety.compiling import cached
 from dubiety.network import moments
 from dubiety.network.moments import backward, forward
 
 
-@numba.njit(cache=True, error_model="numpy")
+@cached(error_model="numpy")
 def expected_variance(gamma: Any) -> float:
     """The mean of the inverse of a precision."""
     return float(gamma[1] if gamma[0] == np.inf else gamma[1] / (gamma[0] - 1))
@@ -43,9 +44,9 @@ def _matched(shape: float, rate: float, squared: float, variance: float) -> tupl
 
 
 def _cached_entry() -> Any:
-    edition = vectormath.edition(moments.__file__)
+    edition = compiling.edition(moments.__file__)
 
-    @numba.njit(cache=True, nogil=True, error_model="numpy")
+    @cached(error_model="numpy")
     def absorb(table, weights, tape, x, y, order, noise, units):  # type: ignore[no-untyped-def]
         """Take in the rows in `order`.
 
@@ -85,7 +86,7 @@ def _cached_entry() -> Any:
 absorb = _cached_entry()
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached(error_model="numpy")
 def refine_prior(weights: Any, sites: Any, gamma: Any, units: Any) -> None:
     """One sweep of expectation propagation over the prior's factors.
 

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import islice
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -64,28 +65,31 @@ def maximise(
         schedule.rates(model, start),
         _SCALE_RATE,
     )
-    bare, prior = replace(model, prior=_NoPrior()), model.prior.steady()
+    bare, steady = replace(model, prior=_NoPrior()), model.prior.steady()
     early, late = schedule.objective(bare.steady(), early=True), schedule.objective(bare)
-    steps = count(-schedule.steady_steps)
+    first = steady if isinstance(model.prior, GroupDensity) else model.prior
+    memory = SimpleNamespace(prior=first, family=family, likelihood=model.likelihood)
 
-    def gradient(positions: Tensor, batch: Data) -> Tensor:
-        nonlocal prior
-        step, position = next(steps), positions[0]
-        if step == 0:  # a batch's own statistics would hide noise that predictions then meet
-            model.network.freeze_statistics()
+    def gradient(positions: Tensor, batch: Data, step: int) -> Tensor:
+        step, position = step - schedule.steady_steps, positions[0]
+        if step >= 0:  # a batch's own statistics would hide noise that predictions then meet
+            model.network.reference.freeze_statistics()
         if step % _REFRESH == 0:
             position[len(start) : 2 * len(start)].clamp_(max=_LARGEST_LOG_SCALE)
             if step >= 0:
-                prior = _learned(
-                    model, prior if step else model.prior, family.at(position), generator
-                )
-        return family.gradient(early if step < 0 else late, prior, position, batch)[None]
+                memory.prior = _learned(model, memory.prior, family.at(position), generator)
+        if step < 0:
+            return family.gradient(early, steady, position, batch)[None]
+        return family.gradient(late, memory.prior, position, batch)[None]
 
     with progress("Training", schedule.plan.steps) as advance:
         position = optimize.ascend(
-            model, gradient, position, rates, schedule.plan, generator, advance
+            model, gradient, position, rates, schedule.plan, generator, advance, memory
         )
     q = family.at(position[0])
+    prior = memory.prior
+    if isinstance(prior, MixtureDensity):  # each process has refitted it to draws of its own
+        prior = replace(prior, parts=model.data.ranks.first(prior.parts))
     return Solution(q, _learned(model, prior, q, generator))
 
 
@@ -122,7 +126,7 @@ def bound(model: Model, solution: Solution, generator: torch.Generator) -> tuple
     rounds = math.ceil(rows / size) * (
         1 if stacks_cheaply(model) else int(min(64, max(1, affordable)))
     )
-    total = expected_prior = 0.0
+    sums = q.mean.new_zeros(2, dtype=torch.float64)
     for batch in islice(model.data.batches(size, generator), rounds):
         noise = q.mean.new_empty(draws, q.sources).normal_(generator=generator)
         weights, h = q.at(noise).tensor_split([network.size], 1)
@@ -130,8 +134,8 @@ def bound(model: Model, solution: Solution, generator: torch.Generator) -> tuple
         fit = family.log_prob(batch.y).sum((1, 2), dtype=torch.float64) * (rows / len(batch))
         density = prior.log_prob(weights)
         terms = fit + density + model.likelihood.log_prior(h) - q.log_prob_at(noise)
-        total += float(terms.mean()) / rounds
-        expected_prior += float(density.mean()) / rounds
+        sums += torch.stack([terms.mean(), density.mean()])
+    total, expected_prior = model.data.pooled(sums / rounds).tolist()
     marginal = q.first(network.size)
     if isinstance(prior, NormalDensity):
         # For a hierarchical prior, this includes the divergence of the precisions' factors.

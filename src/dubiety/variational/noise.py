@@ -17,6 +17,8 @@ class Noise:
     Fresh numbers for every weight would cost as much as a network's forward and backward pass.
     """
 
+    resumable = ("_pool", "_offsets")
+
     def __init__(self, like: Tensor, generator: torch.Generator) -> None:
         self._pool, self._generator = like.new_empty(0), generator
         self._offsets: list[int] = []

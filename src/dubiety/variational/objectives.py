@@ -1,7 +1,7 @@
 """Changes to the data term of the bound, each in the form of a likelihood that wraps another."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from scipy import special
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dubiety.families import Family
 from dubiety.likelihoods import Gaussian, Likelihood
-from dubiety.likelihoods.base import differentiate
+from dubiety.likelihoods.base import Wrapper, differentiate
 from dubiety.model import Model
 from dubiety.variational.noise import Noise
 
@@ -19,23 +19,8 @@ _SHAPE, _RATE = 1e-2, 1e-6
 _DAMPING = 0.05
 
 
-def with_likelihood(model: Model, likelihood: Likelihood) -> Model:
-    return replace(model, predictor=replace(model.predictor, likelihood=likelihood))
-
-
 @dataclass(frozen=True)
-class _Wrapper(Likelihood):
-    inner: Likelihood
-
-    def given(self, f: Tensor, h: Tensor) -> Family:
-        return self.inner.given(f, h)
-
-    def prior_gradient(self, h: Tensor) -> Tensor:
-        return self.inner.prior_gradient(h)
-
-
-@dataclass(frozen=True)
-class Tilted(_Wrapper):
+class Tilted(Wrapper):
     """Replaces each row's ``E log p(y | w)`` by ``log E[p(y | w)**alpha] / alpha``.
 
     The expectation is over the stack, so each draw's gradient counts in proportion to its
@@ -54,7 +39,7 @@ class Tilted(_Wrapper):
 
 
 @dataclass(frozen=True)
-class Tempered(_Wrapper):
+class Tempered(Wrapper):
     """Makes the data count ``1 / temperature`` times for the weights, and once for the noise."""
 
     temperature: float
@@ -65,10 +50,11 @@ class Tempered(_Wrapper):
 
 
 @dataclass(frozen=True)
-class Signed(_Wrapper):
+class Signed(Wrapper):
     """Gives each row's gradient a random sign."""
 
     noise: Noise
+    pure = False
 
     def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         by_f, by_h = self.inner.gradient(f, y, h)
@@ -82,9 +68,12 @@ class GammaNoise(Likelihood):
     follows half the expected sum of squared errors. It leaves the state no hyperparameters.
     """
 
+    pure = False
+    resumable = ("rate",)
+
     def __init__(self, model: Model, level: Tensor) -> None:
         self._inner, self._rows = model.likelihood, len(model.data)
-        self._count = model.data.y.numel() / len(level)
+        self._count = len(model.data) * model.data.sample.y.shape[1] / len(level)
         self.shape = _SHAPE + self._count / 2
         self.rate = self.shape * (2 * level).exp()
 

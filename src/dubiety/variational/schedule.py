@@ -10,7 +10,7 @@ from dubiety import optimize
 from dubiety.errors import require_count, require_positive
 from dubiety.likelihoods import Continuous, Likelihood
 from dubiety.model import Model
-from dubiety.variational.objectives import Tempered, Tilted, with_likelihood
+from dubiety.variational.objectives import Tempered, Tilted
 
 # Each independent source of noise costs up to half a nat of fit, so many of them drown the data.
 # Tempering holds their cost to that of so many sources for each row or, where the means are free
@@ -105,7 +105,7 @@ class Schedule:
         likelihood: Likelihood = model.likelihood
         if self.alpha:
             likelihood = Tilted(likelihood, self.alpha)
-        return with_likelihood(model, Tempered(likelihood, temperature))
+        return model.using(likelihood=Tempered(likelihood, temperature))
 
     def notes(self) -> dict[str, str]:
         notes = {"training": str(self.plan)}

@@ -1,0 +1,127 @@
+"""Where a stream's batches come from: a dataset, an iterable, or a temporary file."""
+
+import pickle
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from dubiety import budget
+from dubiety.data.inputs import as_inputs, checked, column_names, count, each
+from dubiety.data.rows import Data
+from dubiety.errors import BudgetError, InputError, InputTypeError
+from dubiety.files import refusing
+
+# Gives every row once: in the usual order, or, with a generator, in as random a one as it can.
+Source = Callable[[torch.Generator | None], Iterator[Data]]
+
+# A spool's pieces are short, so that a window mixes many of them.
+_PIECE_ROWS = 128
+
+
+def parsed(batch: Any, first: int = 0) -> Data:
+    """``(X, y)``, or a mapping with ``labels``, checked. Messages number its rows from `first`."""
+    x: Any
+    if isinstance(batch, Mapping) and "labels" in batch:
+        x, y = {key: part for key, part in batch.items() if key != "labels"}, batch["labels"]
+    elif isinstance(batch, tuple | list) and len(batch) >= 2:
+        x, y = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
+    else:
+        raise InputTypeError(
+            "data must be (X, y), a mapping with its targets under 'labels', or a Dataset, "
+            f"DataLoader or iterable of those; got {type(batch).__name__}."
+        )
+    inputs, targets = as_inputs(x, first), checked(y, "y", first)
+    if count(inputs) != len(targets):
+        raise InputError(f"X has {count(inputs)} rows, but y has {len(targets)}.")
+    return Data(each(Tensor.detach, inputs), targets.detach(), column_names(x))
+
+
+@dataclass(frozen=True)
+class Iterated:
+    """Batches that come in an order of their own."""
+
+    batches: Iterable[Any]
+
+    def __call__(self, generator: torch.Generator | None) -> Iterator[Data]:
+        first = 0
+        for batch in self.batches:
+            yield (data := parsed(batch, first))
+            first += len(data)
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """The rows of a loader's dataset that have these `indices`."""
+
+    loader: DataLoader[Any]
+    indices: Sequence[Any]
+
+    def __call__(self, generator: torch.Generator | None) -> Iterator[Data]:
+        order: Iterable[Any] = self.indices
+        if generator is not None:
+            places = torch.randperm(len(self.indices), generator=generator).numpy()
+            order = (self.indices[place] for place in places)
+        return Iterated(like(self.loader, sampler=order))(None)
+
+
+def like(loader: DataLoader[Any], **options: Any) -> DataLoader[Any]:
+    """A loader that batches as `loader` does, but keeps the last rows, which are data too."""
+    kept = "batch_size collate_fn num_workers worker_init_fn multiprocessing_context timeout"
+    return DataLoader(loader.dataset, **{k: getattr(loader, k) for k in kept.split()}, **options)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Pieces that can be had in any order."""
+
+    pieces: "Sequence[Data] | Spool"
+
+    def __call__(self, generator: torch.Generator | None) -> Iterator[Data]:
+        size = len(self.pieces)
+        order = torch.randperm(size, generator=generator).tolist() if generator else range(size)
+        return (self.pieces[place] for place in order)
+
+
+class Spool:
+    """Pieces in a temporary file, which has no name and goes with this object."""
+
+    def __init__(self, batches: Iterable[Data]) -> None:
+        folder, self._offsets = tempfile.gettempdir(), []
+        with refusing("write in", folder):
+            room, self._file = shutil.disk_usage(folder).free // 2, tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for batch in batches:
+            if self._file.tell() + batch.nbytes > room:
+                raise BudgetError(
+                    f"The data would fill over half of the free space in {folder}. Give a Dataset, "
+                    "or a shuffled iterable that can be read again, or set TMPDIR."
+                )
+            with refusing("write in", folder):
+                for rows in budget.spans(len(batch), _PIECE_ROWS):
+                    self._offsets.append(self._file.tell())
+                    piece = batch[rows].to("cpu")
+                    pickle.dump((each(_plain, piece.x), _plain(piece.y)), self._file)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, place: int) -> Data:
+        self._file.seek(self._offsets[place])
+        x, y = pickle.load(self._file)
+        return Data(each(_tensor, x), _tensor(y))
+
+
+def _plain(tensor: Tensor) -> Any:
+    """A form that pickles some twenty times faster than a tensor does."""
+    return [tensor.reshape(-1).view(torch.uint8).numpy(), tensor.dtype, tensor.shape]
+
+
+def _tensor(plain: Any) -> Tensor:
+    return torch.from_numpy(plain[0]).view(plain[1]).view(plain[2])

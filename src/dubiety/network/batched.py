@@ -1,0 +1,86 @@
+"""The batched path: the module runs once for a whole stack of weights, under `torch.vmap`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dubiety import data
+from dubiety.data import Inputs
+from dubiety.errors import InputError
+from dubiety.network.layout import Layout
+from dubiety.network.reference import Reference, tensors_of
+
+
+class Batched:
+    """As `Reference`, to which it goes back for rows that take a branch that cannot be batched."""
+
+    def __init__(self, reference: Reference, layout: Layout) -> None:
+        self._reference, self._layout, self.strict = reference, layout, True
+        names = {id(tensor): name for name, tensor in tensors_of(reference.module).items()}
+        # A tied tensor has several places. `functional_call` can leave some of them changed.
+        self._places = [
+            (table, key, names[id(tensor)])
+            for layer in reference.module.modules()
+            for table in (layer._parameters, layer._buffers)
+            for key, tensor in table.items()
+            if tensor is not None
+        ]
+
+    def forward(self, parts: Sequence[Tensor], x: Inputs) -> Tensor:
+        """Outputs ``(S, N, O)`` for a stack that is cut into `parts`."""
+        outputs, first = [], 0
+        try:
+            with torch.no_grad():
+                for weights in parts:
+                    outputs.append(self._outputs(self._layout.unflatten(weights), x, first))
+                    first += len(weights)
+        except InputError:
+            return self._reference.forward(self._layout, torch.cat(list(parts)), x)
+        return torch.cat(outputs)
+
+    def vjp(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        leaves = {
+            k: t.detach().requires_grad_() for k, t in self._layout.unflatten(weights).items()
+        }
+        try:
+            with torch.enable_grad():
+                outputs = self._outputs(leaves, x, 0)
+        except InputError:
+            if self.strict:
+                raise
+            return self._reference.vjp(self._layout, weights, x)
+
+        def pull(gradient: Tensor) -> Tensor:
+            found = torch.autograd.grad(
+                outputs, [*leaves.values()], gradient, materialize_grads=True
+            )
+            rest = weights.new_zeros(len(weights), weights.shape[1] - self._layout.size)
+            return torch.cat([*(part.reshape(len(weights), -1) for part in found), rest], 1)
+
+        return outputs.detach(), pull
+
+    def _outputs(self, weights: dict[str, Tensor], x: Inputs, first: int) -> Tensor:
+        reference, like = self._reference, next(iter(weights.values()))
+        tensors = {name: t.to(reference.parameters[name].dtype) for name, t in weights.items()}
+        for name, stack in reference.statistics.items():
+            tensors[name] = stack[torch.arange(first, first + len(like)) % len(stack)]
+
+        def one(draw: dict[str, Tensor]) -> Tensor:
+            with self._substituted(draw):
+                return reference.call(x).reshape(data.count(x), -1)
+
+        with reference.lock:
+            return torch.vmap(one)(tensors).to(like.dtype)
+
+    @contextmanager
+    def _substituted(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+        places = [(t, key, name, t[key]) for t, key, name in self._places if name in tensors]
+        for table, key, name, _ in places:
+            table[key] = tensors[name]  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            for table, key, _, original in places:
+                table[key] = original  # type: ignore[assignment]
