@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,3 +30,20 @@ def test_installed_demo(source, tmp_path):
     )
     printed = run(tmp_path / "site/bin/dubiety", "demo", env=environment).stdout
     assert 0.8 < float(re.search(r"coverage +(\S+)", printed)[1]) < 0.98
+
+
+@pytest.mark.slow
+def test_with_nowhere_to_cache_compiled_code(tmp_path):
+    """Files stand where the folders would go, since permissions do not stop the superuser."""
+    site, home = tmp_path / "site", tmp_path / "home"
+    shutil.copytree(ROOT / "src", site, ignore=shutil.ignore_patterns("__pycache__"))
+    for blocked in [home, *(path.with_name("__pycache__") for path in site.rglob("__init__.py"))]:
+        blocked.touch()
+    places = {"PYTHONPATH": site, "HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": home}
+    environment = os.environ | {name: str(path) for name, path in places.items()}
+    script = "import dubiety; x = [[n] for n in range(20)]; y = [n + n % 2 for n in range(20)]\n"
+    script += "print(dubiety.BayesianRegressor(effort='quick').fit(x, y).score(x, y))"
+    script += "; print(dubiety.__file__)"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert float(printed.split()[0]) > 0.9
+    assert str(site) in printed
