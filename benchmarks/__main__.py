@@ -20,6 +20,8 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=(), help="only these data sets")
     parser.add_argument("--methods", nargs="+", default=(), help="only these contestants")
     parser.add_argument("--splits", type=int, help="only the first so many splits")
+    parser.add_argument("--effort", default="default", help="of the regression case")
+    parser.add_argument("--resume", type=Path, help="a file that keeps regression's finished fits")
     arguments = vars(parser.parse_args())
     chosen, options = arguments.pop("cases"), Options(**arguments)
 

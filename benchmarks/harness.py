@@ -18,6 +18,8 @@ class Options:
     sets: Sequence[str]
     methods: Sequence[str]
     splits: int | None
+    effort: str
+    resume: Path | None
 
 
 def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:

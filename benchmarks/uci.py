@@ -28,6 +28,11 @@ _PUBLISHED = {
     "NGBoost": (-2.43, -3.04, -0.60, 0.49, 5.34, -2.79, -2.81, -0.91, -0.20),
 }
 PUBLISHED = {method: dict(zip(FOLDERS, row, strict=True)) for method, row in _PUBLISHED.items()}
+# The best that any source reports.
+_BEST_LOG_LIKELIHOOD = (-2.27, -2.72, -0.53, 1.35, 7.31, -2.60, -2.47, -0.87, -0.10)
+_BEST_RMSE = (2.62, 4.12, 0.42, 0.06, 0.0002, 3.19, 3.71, 0.61, 0.48)
+BEST_LOG_LIKELIHOOD = dict(zip(FOLDERS, _BEST_LOG_LIKELIHOOD, strict=True))
+BEST_RMSE = dict(zip(FOLDERS, _BEST_RMSE, strict=True))
 
 
 class Split(NamedTuple):

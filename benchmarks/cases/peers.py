@@ -1,4 +1,6 @@
-"""Fit and predict with defaults, beside NumPyro's NUTS and NGBoost."""
+"""Fit and predict with the default and the quick effort, beside NumPyro's NUTS and NGBoost."""
+
+from functools import partial
 
 import numpy as np
 from scipy import special, stats
@@ -7,8 +9,8 @@ from benchmarks import harness, uci
 from dubiety import BayesianRegressor
 
 
-def ours(split: uci.Split) -> np.ndarray:
-    model = BayesianRegressor().fit(split.x, split.y)
+def ours(split: uci.Split, effort: str = "default") -> np.ndarray:
+    model = BayesianRegressor(effort=effort).fit(split.x, split.y)
     return model.predict_dist(split.x_test).log_prob(split.y_test).numpy()
 
 
@@ -51,7 +53,8 @@ def nuts(split: uci.Split) -> np.ndarray:
 
 
 def run(options: harness.Options) -> None:
-    contestants = {"dubiety": ours, "nuts": nuts, "ngboost": ngboost}
+    quick = partial(ours, effort="quick")
+    contestants = {"dubiety": ours, "quick": quick, "nuts": nuts, "ngboost": ngboost}
     BayesianRegressor(effort="quick").fit(np.eye(9), np.arange(9))  # loads the compiled kernel
     harness.header("set", "method", "log-likelihood", "seconds")
     for name in options.sets or ["concrete"]:
