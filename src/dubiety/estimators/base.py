@@ -15,12 +15,12 @@ from torch import nn
 
 from dubiety import budget, fitting, randomness, storage
 from dubiety.errors import InputError, require_count
-from dubiety.estimators import selection
+from dubiety.estimators import selection, thorough
 from dubiety.estimators.validation import NotFittedError, as_device, as_frame, as_targets, has_names
 from dubiety.files import PathLike
 from dubiety.likelihoods import Likelihood
 from dubiety.methods import Method
-from dubiety.posteriors.base import SavedPosterior
+from dubiety.posteriors.base import Posterior, SavedPosterior
 from dubiety.predictive import Predictive
 from dubiety.tables.encode import Encoder
 
@@ -44,9 +44,11 @@ class BayesianEstimator(BaseEstimator, ABC):
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
         hidden: The width of each hidden layer; ``"auto"`` for those that suit the method; or
             ``"evidence"`` to choose among several sizes.
-        effort: ``"quick"``, ``"default"`` or ``"thorough"``.
+        effort: ``"quick"``, ``"default"`` or ``"thorough"``. With ``method="auto"``, the last
+            also tries other inputs, activations and noise on held-out rows.
         random_state: The seed; `None` for a fresh one at each fit.
-        activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``.
+        activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``. ``"auto"`` is the first,
+            unless a thorough fit finds the last better.
         progress: Whether to draw a bar. By default, on a terminal or in a notebook, if it is slow.
         device: Where the network runs, such as ``"cuda"``. Results always come back to the CPU.
 
@@ -69,7 +71,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         effort: str = "default",
         random_state: Any = 0,
         *,
-        activation: str = "relu",
+        activation: str = "auto",
         progress: bool | None = None,
         device: str = "cpu",
     ) -> None:
@@ -95,31 +97,39 @@ class BayesianEstimator(BaseEstimator, ABC):
             raise InputError("Only 1 sample was given; error bars need at least two rows.")
         task = self._task(targets, fitting.resolve_method(self.method))
         encoder = Encoder.of(frame)
-        seed = self._seed()
-        data, notes = (encoder.encode(frame), task.y), {}
-        if isinstance(self.hidden, str) and self.hidden == "evidence":
-            build = partial(dense_network, activation=self.activation, seed=seed)
-            hidden, notes["hidden"] = selection.by_evidence(
-                build, data, task.likelihood, task.outputs, seed, self.effort, self.progress
-            )
-        else:
-            hidden = self._hidden()
+        x, seed = encoder.remember(frame), self._seed()
+        activation = "relu" if self.activation == "auto" else self.activation
+        hidden, notes = self._hidden(x, task, activation, seed)
         widths = [encoder.width, *hidden, task.outputs]
-        posterior = fitting.fit(
-            dense_network(widths, self.activation, seed).to(device),
-            data,
-            task.likelihood,
-            method=self.method,
-            seed=seed,
-            progress=self.progress,
-            effort=self.effort,
-            checkpoint=checkpoint,
-            distributed=False,
-        )
+        options: dict[str, Any] = {"seed": seed, "progress": self.progress, "distributed": False}
+
+        def build(widths: list[int], activation: str) -> nn.Module:
+            return dense_network(widths, activation, seed).to(device)
+
+        posterior: Posterior
+        if (self.method, self.effort) == ("auto", "thorough") and thorough.suits(len(x), widths):
+            search = thorough.Search(
+                frame=frame,
+                encoder=encoder,
+                x=x,
+                y=task.y,
+                likelihood=task.likelihood,
+                widths=widths,
+                widen=isinstance(self.hidden, str) and self.hidden == "auto",
+                activation=None if self.activation == "auto" else activation,
+                build=build,
+                options=options,
+            )
+            design, widths, posterior = search.run(checkpoint)
+            encoder, activation = design.encoder, design.activation
+        else:
+            options |= {"method": self.method, "effort": self.effort, "checkpoint": checkpoint}
+            network = build(widths, activation)
+            posterior = fitting.fit(network, (x, task.y), task.likelihood, **options)
         posterior.notes |= notes
         names = list(frame.columns) if has_names(X) else None
         self._adopt(
-            Fitted(encoder, names, frame.shape[1], widths, self.activation, task.state), posterior
+            Fitted(encoder, names, frame.shape[1], widths, activation, task.state), posterior
         )
         return self
 
@@ -189,13 +199,22 @@ class BayesianEstimator(BaseEstimator, ABC):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first.")
         return self.fitted_
 
-    def _hidden(self) -> list[int]:
+    def _hidden(
+        self, x: np.ndarray, task: Task, activation: str, seed: int
+    ) -> tuple[list[int], dict[str, str]]:
+        """The hidden widths, and what the summary should say of them."""
+        if isinstance(self.hidden, str) and self.hidden == "evidence":
+            build = partial(dense_network, activation=activation, seed=seed)
+            hidden, note = selection.by_evidence(
+                build, (x, task.y), task.likelihood, task.outputs, seed, self.effort, self.progress
+            )
+            return hidden, {"hidden": note}
         if isinstance(self.hidden, str) and self.hidden == "auto":
-            return list((fitting.resolve_method(self.method) or Method).table_hidden)
+            return list((fitting.resolve_method(self.method) or Method).table_hidden), {}
         widths: Any = self.hidden if np.ndim(self.hidden) else [self.hidden]
         for width in widths:
             require_count("Each width in hidden", width)
-        return [int(width) for width in widths]
+        return [int(width) for width in widths], {}
 
     def _seed(self) -> int:
         state = self.random_state
@@ -211,7 +230,7 @@ def dense_network(widths: Sequence[int], activation: str, seed: int = 0) -> nn.S
     """Linear layers between the given widths, initialised as torch would."""
     if activation not in _ACTIVATIONS:
         raise InputError(
-            f"activation must be one of {', '.join(_ACTIVATIONS)}, not {activation!r}."
+            f"activation must be one of auto, {', '.join(_ACTIVATIONS)}, not {activation!r}."
         )
     weights = sum(a * b for a, b in pairwise(widths))
     budget.require(4 * weights, "The network", "Use narrower hidden layers.")

@@ -13,7 +13,7 @@ from dubiety.estimators.base import BayesianEstimator, Fitted, Task
 from dubiety.estimators.validation import as_refusals
 from dubiety.families import Choices
 from dubiety.likelihoods import Categorical
-from dubiety.methods import Method
+from dubiety.methods import MCLMC, Method
 from dubiety.predictive import Predictive
 
 MAX_CLASSES = 1000
@@ -54,9 +54,9 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         return self._narrowed(Choices(logits.log_softmax(-1))).log_probs.exp()
 
     def _narrowed(self, family: Choices) -> Choices:
-        if self.posterior_.notes["method"] != "mclmc":
+        if (spread := self.fitted_.target["spread"]) == 1:
             return family
-        return Choices(family.log_probs.mean(0).lerp(family.log_probs, _SPREAD).log_softmax(-1))
+        return Choices(family.log_probs.mean(0).lerp(family.log_probs, spread).log_softmax(-1))
 
     def _task(self, y: np.ndarray, method: Method | None) -> Task:
         with as_refusals():
@@ -69,5 +69,9 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         return Task(numbers, Categorical(), len(classes), state)
 
     def _adopt(self, fitted: Fitted, posterior: Any) -> None:
+        # Settled once, and saved with the fit.
+        fitted.target.setdefault(
+            "spread", _SPREAD if posterior.notes["method"] == MCLMC.name else 1
+        )
         super()._adopt(fitted, posterior)
         self.classes_ = np.array(fitted.target["classes"], fitted.target["dtype"])

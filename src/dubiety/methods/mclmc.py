@@ -1,8 +1,9 @@
 """The default method: an ensemble of short microcanonical chains."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
+import torch
 from torch import Tensor
 
 from dubiety import optimize
@@ -10,13 +11,40 @@ from dubiety.errors import require_positive
 from dubiety.likelihoods import Continuous
 from dubiety.mcmc import microcanonical
 from dubiety.mcmc.microcanonical import STEPS
+from dubiety.mcmc.target import Chains
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors.chains import MarkovChains
+from dubiety.progress import Advance
 from dubiety.sampling import driver, starts
 from dubiety.sampling.diagnostics import Diagnostics
 from dubiety.sampling.sharing import Share
 from dubiety.storage import storable
+
+
+@dataclass(frozen=True)
+class Course:
+    """What each chain does once it has been trained."""
+
+    warmup: int
+    draws: int
+    thinning: int
+    tolerance: float
+
+    @property
+    def steps(self) -> int:
+        return self.warmup + self.draws * self.thinning
+
+    def sample(
+        self, model: Model, start: Tensor, generator: torch.Generator, advance: Advance
+    ) -> Chains:
+        options = asdict(self)
+        return microcanonical.sample(model, start, generator=generator, advance=advance, **options)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.warmup:,} tuning steps, then {self.draws:,} draws {self.thinning:,} steps apart"
+        )
 
 
 @storable
@@ -51,47 +79,49 @@ class MCLMC(Method):
             require_positive("tolerance", self.tolerance)
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        size = model.network.size
-        # Dear steps are fewer. A small model can be sampled nearly exactly, and is.
-        length = run.effort * min(3400, max(400, 7.5e6 / math.sqrt(size * len(model.data))))
-        if size > len(model.data):  # the warm start then overfits, and takes this long to forget
-            length = max(length, 800)
-        warmup = STEPS * math.ceil((self.warmup or length / 2) / STEPS)
-        usual = math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
-        draws = driver.draws_within_budget(model, self.chains, self.draws, usual)
-        thinning = STEPS * max(1, round((self.thinning or length / 2 / draws) / STEPS))
+        course = self.course(model, usual_steps(model.network.size, len(model.data), run.effort))
         plan = optimize.Plan.for_model(model, run.effort)
         with (
-            run.progress("Sampling", plan.steps + warmup + draws * thinning) as advance,
+            run.progress("Sampling", plan.steps + course.steps) as advance,
             Share.of(model, self.chains, run.generator) as share,
         ):
-            chains = microcanonical.sample(
-                share.model,
-                starts.trained(share.model, share.count, plan, share.generator, advance),
-                warmup=warmup,
-                draws=draws,
-                thinning=thinning,
-                tolerance=self.tolerance or min(6e-3, max(1e-4, 4e-6 * size)),
-                generator=share.generator,
-                advance=advance,
-            )
+            start = starts.trained(share.model, share.count, plan, share.generator, advance)
+            chains = course.sample(share.model, start, share.generator, advance)
         chains = share.chains(chains)
         notes = {
             "warm start": str(plan),
-            "sampling": f"{self.chains} local chains; each took {warmup:,} tuning steps, then "
-            f"{draws:,} draws {thinning:,} steps apart",
+            "sampling": f"{self.chains} local chains; each took {course}",
         }
         diagnostics = Diagnostics.of(model, chains, local=True)  # before the noise is pooled
         notes["diagnostics"] = diagnostics.verdict
         return MarkovChains(
             predictor=model.predictor,
-            states=_with_pooled_noise(model, chains.draws),
+            states=with_pooled_noise(model, chains.draws),
             notes=notes,
             results={"diagnostics": diagnostics},
         )
 
+    def course(self, model: Model, steps: float) -> Course:
+        """The options, completed for a chain of about so many `steps`."""
+        size = model.network.size
+        usual = math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
+        draws = driver.draws_within_budget(model, self.chains, self.draws, usual)
+        return Course(
+            warmup=STEPS * math.ceil((self.warmup or steps / 2) / STEPS),
+            draws=draws,
+            thinning=STEPS * max(1, round((self.thinning or steps / 2 / draws) / STEPS)),
+            tolerance=self.tolerance or min(6e-3, max(1e-4, 4e-6 * size)),
+        )
 
-def _with_pooled_noise(model: Model, draws: Tensor) -> Tensor:
+
+def usual_steps(weights: int, rows: int, effort: float = 1.0) -> float:
+    """Dear steps are fewer. A small model can be sampled nearly exactly, and is."""
+    steps = effort * min(3400, max(400, 7.5e6 / math.sqrt(weights * rows)))
+    # With more weights than rows the warm start overfits, and takes this long to forget.
+    return max(steps, 800) if weights > rows else steps
+
+
+def with_pooled_noise(model: Model, draws: Tensor) -> Tensor:
     """Take out of the noise what the chains' disagreement already counts.
 
     A chain that fits the training rows imperfectly calls its own error noise, and pooling counts

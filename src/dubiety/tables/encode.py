@@ -39,6 +39,7 @@ class Encoder:
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> "Encoder":
+        """How to read the columns of `frame`. `remember` then learns what its rows are like."""
         if frame.shape[1] > MAX_COLUMNS:
             raise InputError(f"There are {frame.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
         spelling = Spelling.of(frame)
@@ -54,10 +55,20 @@ class Encoder:
                 f"The columns and their categories make {encoder.width:,} inputs; the limit is "
                 f"{MAX_INPUTS:,}. Leave some columns out."
             )
-        matrix, spans = encoder.encode(frame), encoder.spans
-        numeric = [spans[c.name].start for c in encoder.columns if isinstance(c, Number)]
-        encoder.cloud, encoder.fingerprint = Cloud.of(matrix, numeric), Fingerprint.of(matrix)
         return encoder
+
+    def remember(self, frame: pd.DataFrame) -> np.ndarray:
+        """Encode the training rows, and keep what tells later rows from them."""
+        matrix = self.encode(frame)
+        self.cloud = Cloud.of(matrix, list(self.numbers.values()))
+        self.fingerprint = Fingerprint.of(matrix)
+        return matrix
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """For each numeric column, the input that holds its value."""
+        spans = self.spans
+        return {c.name: spans[c.name].start for c in self.columns if isinstance(c, Number)}
 
     @property
     def width(self) -> int:
