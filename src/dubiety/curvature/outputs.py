@@ -1,5 +1,6 @@
 """From a Gaussian over the network's outputs to the mixture that predicts the targets."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -15,10 +16,6 @@ from dubiety.model import Predictor
 # Under Student's noise, this share of the mean's variance widens each component, which smooths
 # the mixture; the rest is drawn.
 _SMOOTHING = 0.1
-# Deviations times this are small enough for a quadratic to be exact.
-_SMALL = 1e-3
-# Narrower than this, a classifier of a few separable rows would be nearly as sure as its mode.
-_NARROWEST = 0.5
 
 
 @dataclass(frozen=True)
@@ -100,34 +97,29 @@ def integrate(
 
 
 def narrowing(
-    likelihood: Likelihood, mean: Tensor, deviations: Tensor, y: Tensor, h: Tensor
+    likelihood: Likelihood, mean: Tensor, deviations: Tensor, y: Tensor, h: Tensor, rows: int
 ) -> float:
-    """The factor on `deviations` ``(S, N, O)`` of training logits that keeps them self-consistent.
+    """The factor, at most 1, on `deviations` ``(S, N, O)`` of the logits of some training `rows`.
 
-    The approximation prices a deviation by a quadratic. A confident classifier has almost no
-    curvature, but a loss that rises steeply further out, so its Gaussian misclassifies training
-    rows that the posterior does not. At this factor, from 1/2 to 1, the mean divergence from the
-    mode's probabilities is what the quadratic says it is.
+    A confident classifier has almost no curvature, but a loss that rises steeply further out, so
+    its Gaussian misclassifies training rows that the posterior does not. A mean over the rows is
+    known to about ``1 / sqrt(rows)``. That is the most, in nats for each label, by which the
+    prediction may diverge from the mode's probabilities there.
     """
     mean, deviations, h = mean.double()[None], deviations.double(), h.double()[None]
 
     def log_probs(f: Tensor) -> Tensor:
         family = likelihood.given(f, h)
         assert isinstance(family, Choices)
-        return family.log_probs
+        return family.log_probs.logsumexp(0)[y != PADDING] - math.log(len(f))
 
     at_mode = log_probs(mean)
-    probs = at_mode.exp() * (y != PADDING)[..., None]
 
-    def divergence(factor: float) -> float:
-        return float((probs * (at_mode - log_probs(mean + factor * deviations))).sum())
+    def excess(factor: float) -> float:
+        gaps = at_mode - log_probs(mean + factor * deviations)
+        return float((at_mode.exp() * gaps).sum(1).mean()) - rows**-0.5
 
-    quadratic = divergence(_SMALL) / _SMALL**2
-    if not divergence(1.0) > quadratic > 0:
-        return 1.0
-    if divergence(_NARROWEST) >= quadratic:
-        return _NARROWEST
-    return float(optimize.brentq(lambda k: divergence(k) - quadratic, _NARROWEST, 1.0, xtol=1e-3))
+    return float(optimize.brentq(excess, 0, 1, xtol=1e-6)) if excess(1) > 0 else 1.0
 
 
 def _cholesky(covariance: Tensor, rounding: torch.dtype | None = None) -> Tensor:

@@ -72,10 +72,14 @@ class Scheme:
         notes = {"curvature": self.description}
         if self.structure == "kronecker":
             if names := [block.names[0] for block in self.blocks if not block.is_layer]:
-                notes["diagonal blocks"] = ", ".join(names)
+                notes["diagonal blocks"] = _listed(names)
             if names := [b.names[0] for b in self.blocks if b.is_layer and not all(dense_sides(b))]:
-                notes["diagonal factors"] = "on the wide side of " + ", ".join(names)
+                notes["diagonal factors"] = "on the wide side of " + _listed(names)
         return notes
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
 
 
 def _richest(blocks: list[WeightBlock], rank: int, effort: float) -> str:

@@ -42,8 +42,8 @@ class Laplace(Method):
         probes: Backward passes for each row, for a Kronecker or diagonal curvature. With one for
             each output it is exact; fewer take random directions. By default, few rows get many.
         draws: How many draws of the outputs a prediction mixes, unless it is exactly normal.
-        narrow: For classes, whether `predict` narrows the logits' spread until the training
-            rows' loss is what the approximation claims. A confident classifier needs that.
+        narrow: For classes, whether `predict` narrows the logits' spread until, on the training
+            rows, it stays near the mode's probabilities. A confident classifier needs that.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise = dubiety.likelihoods.Gaussian(std=1.0)
@@ -86,7 +86,7 @@ class Laplace(Method):
         if self.narrow and isinstance(model.likelihood, Categorical | Bernoulli):
             work = model.network.size * math.prod(model.network.output_shape)
             sample = model.data.spread(max(32, min(256, int(6e8 / work))))
-            posterior.narrow(sample.x, sample.y)
+            posterior.narrow(sample.x, sample.y, len(model.data))
             posterior.notes["predictions"] = f"logits' spread times {posterior.narrowed:.2f}"
         return posterior
 

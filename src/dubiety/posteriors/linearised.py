@@ -113,14 +113,14 @@ class Linearised(Posterior):
         row_bytes = 8 * outputs * (3 * mixed if mixed == 1 else mixed)
         return Blocks(make, rows, row_bytes, at_once)
 
-    def narrow(self, x: Inputs, y: Tensor) -> None:
-        """Set `narrowed` from the training rows of a classifier."""
+    def narrow(self, x: Inputs, y: Tensor, total: int) -> None:
+        """Set `narrowed` from some of the `total` training rows of a classifier."""
         spans = budget.spans(data.count(x), self._rows_at_once())
         found = [self._outputs(data.take(x, rows)) for rows in spans]
         mean = torch.cat([outputs.mean for outputs in found])
         deviations = torch.cat([outputs.draws(32) for outputs in found], 1)
         likelihood = self.predictor.likelihood
-        self.narrowed = narrowing(likelihood, mean, deviations, y, self.hyperparameters)
+        self.narrowed = narrowing(likelihood, mean, deviations, y, self.hyperparameters, total)
 
     def _rows_at_once(self) -> int:
         network, (exact, drawn) = self.predictor.network, self._split
