@@ -143,7 +143,7 @@ def _infer(method: Method, model: Model, run: Run) -> Posterior:
 def _train_the_rest(model: Model, names: list[str], prior: Prior, run: Run) -> Model:
     """Train every weight, then leave only `names` random."""
     network = model.network
-    network.assign(MAP().fit(model, run).states[0, 0, : network.size])
+    network.assign(MAP().mode(model, run)[0, : network.size])
     network.select(names)
     return replace(model, prior=prior.bind(network.layout, network.weights), pretrained=True)
 

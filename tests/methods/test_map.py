@@ -42,3 +42,11 @@ def test_a_deep_network_does_not_collapse_on_few_rows():
     y = 3 * x[:, 0] + 20 * (x[:, 1] > 0) + torch.randn(50)
     assert dubiety.BayesianRegressor("map").fit(x, y).score(x, y) > 0.95
     assert dubiety.BayesianClassifier("map").fit(x, y > 10).score(x, y > 10) > 0.95
+
+
+def test_an_overfitted_network_does_not_claim_to_have_no_noise():
+    x = torch.randn(1100, 10)
+    y = x[:, 0] + torch.randn(1100)
+    net = mlp(10, 50, 1, activation=torch.nn.ReLU)
+    p = dubiety.fit(net, (x[:100], y[:100]), "gaussian", method="map").predict(x[100:])
+    assert 0.75 < dubiety.metrics.coverage(p, y[100:]) < 0.98

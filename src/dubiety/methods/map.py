@@ -1,11 +1,17 @@
 """The posterior's mode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
 
 from dubiety import optimize
+from dubiety.data import Data
+from dubiety.likelihoods import Continuous
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors import Samples
+from dubiety.priors.hierarchical import GroupDensity
 from dubiety.storage import storable
 
 
@@ -14,8 +20,9 @@ from dubiety.storage import storable
 class MAP(Method):
     """Ordinary training: the one state that maximises ``log p(y | w, X) + log p(w)``.
 
-    It has no epistemic uncertainty, and its noise level comes from the training residuals, so
-    it is a baseline and a starting point. A hierarchical prior keeps its initial scales. With
+    It has no epistemic uncertainty, so it is a baseline and a starting point. A hierarchical
+    prior keeps its initial scales. Under it, a network that is large enough to overfit takes its
+    noise level from the errors of a twin, on rows that the twin was not trained on. With
     ``pretrained=True`` the weights are the mode already, and only the noise is fitted.
 
     >>> net = torch.nn.Linear(1, 1)
@@ -31,9 +38,39 @@ class MAP(Method):
     batch_size: int | None = None
 
     def fit(self, model: Model, run: Run) -> Samples:
-        batch_size = self.batch_size or (1024 if len(model.data) <= 1024 else None)
-        plan = optimize.Plan.for_model(model, run.effort, self.epochs, batch_size, least=2000)
-        with run.progress("Training", plan.steps) as advance:
-            state = optimize.find_mode(model, plan, run.generator, advance)
-        notes = {"training": "none: the weights were given" if model.pretrained else str(plan)}
+        state, data, size = self.mode(model, run), model.data, model.network.size
+        notes = {
+            "training": "none: the weights were given"
+            if model.pretrained
+            else str(self._plan(model, run))
+        }
+        learns = isinstance(model.likelihood, Continuous) and model.likelihood.fixed_scale is None
+        free = isinstance(model.prior, GroupDensity) and not model.pretrained
+        if learns and free and isinstance(data, Data) and 10 <= len(data) < 5 * size:
+            statistics = model.network.reference.statistics.copy()
+            state[:, size:] += self._understatement(model, data, state, run).clamp(min=0)
+            model.network.reference.statistics |= statistics
+            notes["noise"] = "from a twin's errors on a fifth of the rows, which it never saw"
         return Samples(predictor=model.predictor, states=state[None], notes=notes)
+
+    def mode(self, model: Model, run: Run) -> Tensor:
+        """The state ``(1, D + H)``."""
+        plan = self._plan(model, run)
+        with run.progress("Training", plan.steps) as advance:
+            return optimize.find_mode(model, plan, run.generator, advance)
+
+    def _plan(self, model: Model, run: Run) -> optimize.Plan:
+        batch_size = self.batch_size or (1024 if len(model.data) <= 1024 else None)
+        return optimize.Plan.for_model(model, run.effort, self.epochs, batch_size, least=2000)
+
+    def _understatement(self, model: Model, data: Data, state: Tensor, run: Run) -> Tensor:
+        """How far the log noise levels of `state` lie below those that unseen rows call for."""
+        network, likelihood = model.network, model.likelihood
+        assert isinstance(likelihood, Continuous)
+        order = torch.randperm(len(data), generator=run.generator, device=network.device)
+        held, seen = (data[rows] for rows in order.tensor_split([len(data) // 5]))
+        f = network.forward_all(self.mode(replace(model, data=seen), run), held.x)
+        h = likelihood.start(f, held.y)
+        gap = h + likelihood.level_shift(f, held.y, h) - state[:, network.size :]
+        gap[:, gap.shape[1] - likelihood.learns_tails :] = 0
+        return gap
