@@ -66,7 +66,7 @@ class Predictor:
         return self.outward(self.likelihood.given(f.double(), h.double()))
 
     def require_finite(self, f: Tensor) -> None:
-        if not f.isfinite().all():
+        if not f.sum().isfinite() and not f.isfinite().all():  # the sum is quicker
             raise NumericalError(
                 "The network's output is not finite for some rows of X. They are too large for "
                 f"{self.network.dtype}, or outside the network's domain."

@@ -1,5 +1,7 @@
 """The `dubiety` command: its arguments. The work, and torch, are imported only when needed."""
 
+import atexit
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -156,6 +158,9 @@ def suggest(
 
 
 def main() -> None:
+    # The libraries make a million objects, and walking them again and again would take a second.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(message)

@@ -98,7 +98,7 @@ class Data(Rows):
     columns: list[str] | None = None  # the names of X's columns, if it had any
 
     def __len__(self) -> int:
-        return len(self.y)
+        return self.y.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> "Data":
         return Data(take(self.x, rows), self.y[rows])

@@ -10,7 +10,7 @@ from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.layout import Layout
-from dubiety.network.reference import Reference, tensors_of
+from dubiety.network.reference import Reference, along, tensors_of
 
 
 class Batched:
@@ -53,9 +53,8 @@ class Batched:
             return self._reference.vjp(self._layout, weights, x)
 
         def pull(gradient: Tensor) -> Tensor:
-            found = torch.autograd.grad(
-                outputs, [*leaves.values()], gradient, materialize_grads=True
-            )
+            total = along(outputs, gradient)
+            found = torch.autograd.grad(total, [*leaves.values()], materialize_grads=True)
             rest = weights.new_zeros(len(weights), weights.shape[1] - self._layout.size)
             return torch.cat([*(part.reshape(len(weights), -1) for part in found), rest], 1)
 

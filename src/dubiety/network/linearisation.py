@@ -14,6 +14,7 @@ from dubiety.data import Inputs
 from dubiety.network.layers import Watcher, WeightBlock
 from dubiety.network.layout import Layout
 from dubiety.network.network import Network
+from dubiety.network.reference import along
 
 # Torch's choice of attention kernel is global.
 _ATTENTION = threading.RLock()
@@ -149,7 +150,7 @@ class Linearisation:
         elif output.requires_grad:
             # Re-entrant checkpoints allow only a whole `backward`.
             self._network.reference.module.zero_grad()
-            output.backward(direction, retain_graph=True)
+            along(output, direction).backward(retain_graph=True)
             found = [tensor.grad for tensor in tensors]
             self._network.reference.module.zero_grad()
         pairs = zip(found, tensors, strict=True)
@@ -162,7 +163,7 @@ class Linearisation:
             return [None] * len(sources)
         with _session(self._network, self._smooth):
             return torch.autograd.grad(
-                output, sources, direction.clone(), True, self._smooth, allow_unused=True
+                along(output, direction), sources, None, True, self._smooth, allow_unused=True
             )
 
     def _joined(self, parts: list[Tensor], groups: int, rows: int, width: int) -> Tensor:
@@ -196,7 +197,7 @@ def input_gradients(network: Network, x: Tensor, outputs: int | None) -> Tensor:
         x = x.detach().clone().requires_grad_()
         output = _output(network, x.clone())[:, :outputs]
         weights = randomness.normal(output.detach(), randomness.seeded(0, x.device)).sign()
-        output.backward(weights)
+        along(output, weights).backward()
         network.reference.module.zero_grad()
     return torch.zeros_like(x) if x.grad is None else x.grad
 

@@ -72,6 +72,15 @@ def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor], problem: str)
     return module
 
 
+def along(output: Tensor, direction: Tensor) -> Tensor:
+    """The number whose gradient is the pull-back of `direction`.
+
+    Handing autograd the direction itself makes it import SymPy, which takes most of a second.
+    """
+    with torch.enable_grad():
+        return (output * direction.clone()).sum()  # one made in inference mode cannot be kept
+
+
 class Reference:
     """Runs `module` at a stack of weights ``(S, D)``, one draw at a time.
 
@@ -189,7 +198,7 @@ class Reference:
                 # Checkpointed layers run again here, so they must find the same weights; the
                 # re-entrant kind also needs `backward` rather than `grad`.
                 with self.holding(layout, weights[s], s), self.dropout_mode():
-                    output.backward(gradient[s])
+                    along(output, gradient[s]).backward()
                     for slot in layout:
                         parameter = self.parameters[slot.name]
                         if parameter.grad is not None:
