@@ -99,7 +99,7 @@ def run(options: harness.Options) -> None:
                         [f"predict, {draws} draws", *pool.apply(predicting, (SIZES[1], draws))]
                     )
             else:
-                for rows in SIZES:
+                for rows in SIZES + (4_000_000,) * (name == "stream"):
                     found = pool.apply(ours, (name, rows))
                     harness.row([name, *found])
                     seconds = found[1]

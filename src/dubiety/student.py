@@ -18,12 +18,12 @@ _PIECES, _REACH = 384, 16.0
 
 @lru_cache(maxsize=8)
 def _coefficients(dfs: tuple[float, ...]) -> Tensor:
-    """Cubic coefficients ``(len(dfs) * pieces, 4)``, highest power first."""
+    """Cubic coefficients ``(4, len(dfs), pieces)``, highest power first."""
     knots = np.arange(_PIECES + 1.0)
     z = np.expm1(_REACH * (knots / _PIECES) ** 2)
     tails = special.stdtr(np.array(dfs), -z[:, None])
     spline = CubicSpline(knots, np.log(np.maximum(tails, 1e-300)))
-    return torch.from_numpy(spline.c).permute(2, 1, 0).reshape(-1, 4)
+    return torch.from_numpy(spline.c).mT.contiguous()
 
 
 def cdf(z: Tensor, df: Tensor) -> Tensor:
@@ -33,9 +33,8 @@ def cdf(z: Tensor, df: Tensor) -> Tensor:
     place = flat.abs().add_(1).log_().clamp_(max=_REACH).mul_(_PIECES**2 / _REACH).sqrt_()
     piece = place.long().clamp_(0, _PIECES - 1)
     place -= piece
-    piece += torch.arange(0, len(table), _PIECES, device=z.device)[:, None]
-    log_tail, *others = table.index_select(0, piece.flatten()).view(*piece.shape, 4).unbind(2)
-    for coefficient in others:
-        log_tail = coefficient.addcmul(log_tail, place)
-    # The tail, or 1 less it. `where` would take as long as all the rest, on random signs.
+    log_tail = table[0].gather(1, piece)
+    for coefficient in table[1:]:
+        log_tail = coefficient.gather(1, piece).addcmul_(log_tail, place)
+    # The tail, or 1 less it. On random signs, `where` would take several times as long.
     return log_tail.exp_().copysign(flat).neg_().add_(~flat.signbit()).reshape(z.shape)

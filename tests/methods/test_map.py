@@ -49,4 +49,5 @@ def test_an_overfitted_network_does_not_claim_to_have_no_noise():
     y = x[:, 0] + torch.randn(1100)
     net = mlp(10, 50, 1, activation=torch.nn.ReLU)
     p = dubiety.fit(net, (x[:100], y[:100]), "gaussian", method="map").predict(x[100:])
-    assert 0.75 < dubiety.metrics.coverage(p, y[100:]) < 0.98
+    assert dubiety.metrics.coverage(p, y[100:]) > 0.8
+    assert dubiety.metrics.log_likelihood(p, y[100:]) > -2.2

@@ -63,8 +63,8 @@ class Batched:
     def _outputs(self, weights: dict[str, Tensor], x: Inputs, first: int) -> Tensor:
         reference, like = self._reference, next(iter(weights.values()))
         tensors = {name: t.to(reference.parameters[name].dtype) for name, t in weights.items()}
-        for name, stack in reference.statistics.items():
-            tensors[name] = stack[torch.arange(first, first + len(like)) % len(stack)]
+        draws = torch.arange(first, first + len(like), device=like.device)
+        tensors |= {name: s[draws % len(s)] for name, s in reference.statistics.items()}
 
         def one(draw: dict[str, Tensor]) -> Tensor:
             with self._substituted(draw):

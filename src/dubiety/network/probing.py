@@ -15,6 +15,8 @@ from dubiety.network.reference import Reference, private_copy, tensors_of
 Pullback = Callable[[Tensor], Tensor]
 Path = Callable[[Tensor, Inputs], tuple[Tensor, Pullback]]
 
+# A GPU's convolutions and recurrent layers round float32 to ten bits.
+GPU_ROUNDING = 2**-7
 # Python's warning filters are global.
 _FILTERS = threading.RLock()
 
@@ -29,9 +31,7 @@ def dtype_of(module: nn.Module) -> torch.dtype:
 def rounding(module: nn.Module, device: torch.device) -> float:
     """The relative error by which two ways of computing the module's output may differ."""
     eps = max(torch.finfo(p.dtype).eps for p in module.parameters() if p.is_floating_point())
-    # A GPU's convolutions and recurrent layers round float32 to ten bits.
-    coarse = device.type == "cuda" and eps > 1e-10
-    return 8 * max(eps, 2**-10 * coarse)
+    return max(8 * eps, GPU_ROUNDING * (device.type == "cuda" and eps > 1e-10))
 
 
 def first_call(module: nn.Module, x: Inputs) -> tuple[Reference, Inputs, Tensor]:

@@ -9,7 +9,7 @@ from dubiety import data, randomness
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.network import Network
-from dubiety.network.probing import agree
+from dubiety.network.probing import GPU_ROUNDING, agree
 from dubiety.network.reference import tensors_of, with_tensors
 from dubiety.storage import storable
 
@@ -53,7 +53,7 @@ class Snapshot:
         network = Network(module, self.probe)
         network.reference.statistics = self.statistics
         found, expected = _fingerprint(network, self.probe), self.fingerprint
-        if not agree(expected, found, network.rounding):
+        if not agree(expected, found, max(network.rounding, GPU_ROUNDING)):
             raise InputError(
                 "This is not the network that was saved: its parameters have the same shapes, "
                 "but it computes another function. Check its activations and options."

@@ -67,6 +67,12 @@ class GroupDensity:
     def _compiled(self) -> tuple[np.ndarray, ...]:
         return _runs(self.group.numpy()), self._rates.numpy(), self._shapes.numpy()
 
+    @cached_property
+    def _sorted(self) -> tuple[Tensor, list[int], list[int]]:
+        """The weights in order of group; and each run of equal groups: their size, its length."""
+        sizes, counts = self.group.bincount().unique_consecutive(return_counts=True)
+        return self.group.argsort(stable=True), sizes.tolist(), (sizes * counts).tolist()
+
     def precisions(self, weights: Tensor) -> Tensor:
         """Each group's expected precision ``(S, G)``, given the weights."""
         return self._shapes / self._spread(weights)
@@ -89,8 +95,11 @@ class GroupDensity:
         """Twice the rate ``(S, G)`` of each precision's Gamma, given the weights."""
         if compilable(weights) and not weights.requires_grad:
             return torch.from_numpy(_spreads(weights.numpy(), *self._compiled[:2])).to(weights)
-        rates = self._rates.to(weights).expand(len(weights), -1)
-        return rates.scatter_add(1, self.group.expand_as(weights), weights.square())
+        # A GPU's `scatter_add` would be slow on large groups, and would not repeat bit for bit.
+        order, sizes, lengths = self._sorted
+        parts = zip(weights.square()[:, order].split(lengths, 1), sizes, strict=True)
+        sums = [part.unflatten(1, (-1, size)).sum(2) for part, size in parts]
+        return torch.cat(sums, 1) + self._rates
 
 
 def _runs(group: np.ndarray) -> np.ndarray:

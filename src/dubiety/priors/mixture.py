@@ -70,17 +70,19 @@ class MixtureDensity:
 
     def refitted(self, weights: Tensor) -> "MixtureDensity":
         """The mixture after one damped step of expectation-maximisation on draws ``(S, D)``."""
-        parts, in_spike = {}, self._in_spike(weights)
-        for slot in self.layout:
-            (pi, wide, narrow), w = self.parts[slot.name], weights[:, slot.span]
-            spike = in_spike[:, slot.span]
-            counts, scales = [], []
-            for share, scale in ((1 - spike, wide), (spike, narrow)):
-                counts.append(float(share.sum()) / len(w))
-                squares = float((share * w.square()).sum()) / len(w) + _INERTIA * scale**2
-                scales.append(math.sqrt(squares / (counts[-1] + _INERTIA)))
-            pi = (counts[0] + _INERTIA * pi) / (slot.size + _INERTIA)
-            parts[slot.name] = (min(max(pi, 1e-3), 1 - 1e-3), scales[0], scales[1])
+        spike, squares = self._in_spike(weights), weights.square()
+        terms = torch.stack([1 - spike, (1 - spike) * squares, spike * squares]).mean(1)
+        totals = torch.stack([terms[:, slot.span].sum(1) for slot in self.layout]).tolist()
+        parts = {}
+        for slot, (count, in_slab, in_spike) in zip(self.layout, totals, strict=True):
+            pi, wide, narrow = self.parts[slot.name]
+            parts[slot.name] = (
+                min(max((count + _INERTIA * pi) / (slot.size + _INERTIA), 1e-3), 1 - 1e-3),
+                math.sqrt((in_slab + _INERTIA * wide**2) / (count + _INERTIA)),
+                math.sqrt(
+                    (in_spike + _INERTIA * narrow**2) / (max(0, slot.size - count) + _INERTIA)
+                ),
+            )
         return MixtureDensity(self.layout, parts, self.like, self.learn)
 
     @cached_property
@@ -90,7 +92,8 @@ class MixtureDensity:
         for slot in self.layout:
             pi, wide, narrow = self.parts[slot.name]
             odds = math.log((1 - pi) * wide / (pi * narrow))
-            terms[:, slot.span] = terms.new_tensor([[odds], [wide**-2], [narrow**-2 - wide**-2]])
+            for row, value in zip(terms, (odds, wide**-2, narrow**-2 - wide**-2), strict=True):
+                row[slot.span].fill_(value)
         return terms
 
     def _in_spike(self, weights: Tensor) -> Tensor:

@@ -169,8 +169,9 @@ class Minibatch:
         chains = self.chains or (8 if size <= 10_000 else 4 if size <= 2_000_000 else 2)
         plan = optimize.Plan.for_model(model, run.effort, None, self.batch_size)
         per_epoch = math.ceil(rows / plan.batch_size)
-        # Dear steps are fewer, however many rows there are.
-        usual = run.effort * min(12_000, max(1500, 4e6 / math.sqrt(size * plan.batch_size)))
+        # Dear steps are fewer, but many rows still get a few passes.
+        least = min(6000, max(1500, 8 * per_epoch))
+        usual = run.effort * min(12_000, max(least, 4e6 / math.sqrt(size * plan.batch_size)))
         steps = self.epochs * per_epoch if self.epochs else math.ceil(usual)
         plan = optimize.Plan(min(plan.steps, max(100, steps)), plan.batch_size)
         warmup = self.warmup or math.ceil(steps / 3)

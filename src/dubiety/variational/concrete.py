@@ -33,7 +33,7 @@ class Columns:
         if not self.matrices:
             raise InputError("dropout needs dropout in the network, or a random weight matrix.")
         widths = [slot.shape[1] for slot in self.matrices]
-        self.widths, self._sections = like.new_tensor(widths), widths
+        self.widths, self.sections = like.new_tensor(widths), widths
         self.owner = torch.repeat_interleave(self.widths.long())  # each column's matrix
 
     def views(self, states: Tensor) -> list[Tensor]:
@@ -42,7 +42,7 @@ class Columns:
 
     def scale(self, states: Tensor, factors: Tensor) -> Tensor:
         """Multiply the columns of `states` in place by `factors` ``(S, columns)``."""
-        for matrix, part in zip(self.views(states), factors.split(self._sections, 1), strict=True):
+        for matrix, part in zip(self.views(states), factors.split(self.sections, 1), strict=True):
             matrix.mul_(part[:, None, :, None])
         return states
 
@@ -85,7 +85,8 @@ class Bound:
         pull = model.gradient(states, batch)
         by_log_factor = columns.sums(states.mul_(pull))
         by_logit = by_log_factor.mul_(kept.sub_(1).div_(_SOFTNESS).add_(logit.sigmoid())).mean(0)
-        by_logits = (self.entropy / 2 * columns.widths).index_add_(0, columns.owner, by_logit)
+        by_logits = torch.stack([part.sum() for part in by_logit.split(columns.sections)])
+        by_logits.add_(columns.widths, alpha=self.entropy / 2)
         return torch.cat([columns.scale(pull, factors).mean(0), by_logits])
 
 
