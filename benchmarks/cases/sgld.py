@@ -12,7 +12,7 @@ from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
 from dubiety.mcmc import stochastic
 from dubiety.model import Model
-from dubiety.sampling import driver
+from dubiety.sampling import minibatch
 
 BATCH, WARMUP, STEPS = 128, 40, 500
 
@@ -24,7 +24,7 @@ def ours(model: Model) -> float:
     start = model.start(1, generator)
     stochastic.sample(
         stochastic.Langevin(),
-        driver.noisy(model, start, BATCH, generator),
+        minibatch.noisy(model, start, BATCH, generator),
         start,
         stochastic.Schedule.cyclical(WARMUP, 2 * STEPS, 8, 2),
         preconditioned=True,

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dubiety
 from dubiety import likelihoods, priors
-from dubiety.curvature import gauss_newton
+from dubiety.curvature import gauss_newton, sums
 from dubiety.curvature import structure as structures
 from dubiety.curvature.fisher import Fisher
 from dubiety.methods import Laplace
@@ -242,7 +242,7 @@ def test_sampled_rows_directions_and_passes_estimate_the_curvature():
 def test_sampled_positions_estimate_a_convolution(monkeypatch):
     net, x = nn.Conv1d(1, 1, 2).double(), torch.randn(400, 1, 20).double() + 1
     exact = curvature_of(fitted(net, x, net(x).detach(), "kronecker"))
-    monkeypatch.setattr(gauss_newton, "_POSITIONS", 2000)
+    monkeypatch.setattr(sums, "_POSITIONS", 2000)
     found = curvature_of(fitted(net, x, net(x).detach(), "kronecker"))
     assert 0 < (found - exact).norm() / exact.norm() < 0.06
 

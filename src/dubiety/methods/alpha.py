@@ -1,8 +1,8 @@
 """Black-box alpha-divergence minimisation."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 
-from dubiety.errors import InputError
+from dubiety.errors import InputError, require_count
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors import Variational
@@ -11,12 +11,12 @@ from dubiety.variational import loop
 from dubiety.variational.estimators import Sampled
 from dubiety.variational.families import Factorised
 from dubiety.variational.noise import Noise
-from dubiety.variational.schedule import Schedule, require_valid, stacks_cheaply
+from dubiety.variational.schedule import Training, stacks_cheaply
 
 
 @storable
 @dataclass(frozen=True)
-class AlphaDivergence(Method):
+class AlphaDivergence(Training, Method):
     """Independent normal weights, fitted by black-box alpha (Hernández-Lobato et al. 2016).
 
     In the form of Li and Gal (2017), it maximises
@@ -36,22 +36,16 @@ class AlphaDivergence(Method):
     table_hidden = (50,)
     table_noise = "heteroscedastic"
     alpha: float = 0.5
-    _: KW_ONLY
-    epochs: int | None = None
-    batch_size: int | None = None
-    samples: int | None = None
-    temperature: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         if not (hasattr(self.alpha, "__float__") and 0 <= self.alpha <= 1):
             raise InputError(f"alpha must be a number from 0 to 1, not {self.alpha!r}.")
-        require_valid(self.samples, self.temperature, 2)  # with one, alpha has no effect
+        if self.samples is not None:
+            require_count("samples", self.samples, 2)  # with one, alpha has no effect
 
     def fit(self, model: Model, run: Run) -> Variational:
-        schedule = Schedule.for_model(
-            model, run.effort, self.epochs, self.batch_size, self.samples, self.temperature
-        )
+        schedule = self.schedule(model, run.effort)
         start = model.start(1, run.generator)[0]
         draws = self.samples or (8 if stacks_cheaply(model) else 4)
         schedule = replace(schedule, draws=draws, alpha=self.alpha)

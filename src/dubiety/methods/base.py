@@ -4,24 +4,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-import torch
-
 from dubiety.errors import require_count
 from dubiety.model import Model
 from dubiety.posteriors import Posterior
-from dubiety.progress import Progress
+from dubiety.run import Run
 
 # Options that count something, under the same name in every method.
 _COUNTS = {"epochs", "batch_size", "chains", "warmup", "draws", "thinning", "members"}
-
-
-@dataclass(frozen=True)
-class Run:
-    """The circumstances of one fit."""
-
-    generator: torch.Generator
-    progress: Progress
-    effort: float = 1.0  # multiplies the length that a method would choose for itself
 
 
 @dataclass(frozen=True)
@@ -42,6 +31,10 @@ class Method(ABC):
         for name, value in self.options().items():
             if name in _COUNTS and value is not None:
                 require_count(name, value)
+        self.check()
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse any other option that cannot be used."""
 
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -14,7 +14,7 @@ from dubiety.variational import loop
 from dubiety.variational.estimators import Sampled
 from dubiety.variational.families import Factorised
 from dubiety.variational.noise import Noise
-from dubiety.variational.schedule import Schedule, magnitudes, require_valid
+from dubiety.variational.schedule import Training, magnitudes
 
 # The automatic mixture's first scales, as multiples of a tensor's natural size.
 _WIDE, _NARROW = 1.4, 0.14
@@ -22,7 +22,7 @@ _WIDE, _NARROW = 1.4, 0.14
 
 @storable
 @dataclass(frozen=True, kw_only=True)
-class BayesByBackprop(Method):
+class BayesByBackprop(Training, Method):
     """Independent normal weights under a scale-mixture prior (Blundell et al. 2015).
 
     It maximises ``E[log p(y | w) + log p(w) - log q(w)]`` by reparameterised draws, `samples` of
@@ -41,23 +41,13 @@ class BayesByBackprop(Method):
     name = "bbb"
     table_hidden = (50,)
     table_noise = "robust"
-    epochs: int | None = None
-    batch_size: int | None = None
-    samples: int | None = None
-    temperature: float | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_valid(self.samples, self.temperature)
 
     def fit(self, model: Model, run: Run) -> Variational:
         start, notes = model.start(1, run.generator)[0], {}
         if isinstance(model.prior, GroupDensity):
             model = replace(model, prior=_automatic_mixture(model, start))
             notes["prior"] = "a scale mixture for each tensor, with learned components"
-        schedule = Schedule.for_model(
-            model, run.effort, self.epochs, self.batch_size, self.samples, self.temperature
-        )
+        schedule = self.schedule(model, run.effort)
         draws, noise = schedule.draws, Noise(start, run.generator)
         family = Factorised(Sampled(draws, noise), draws, noise)
         solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)

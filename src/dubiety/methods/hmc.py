@@ -6,13 +6,13 @@ from dubiety.mcmc.hamiltonian import Metropolis
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors.chains import MarkovChains
-from dubiety.sampling import driver
+from dubiety.sampling import exact
 from dubiety.storage import storable
 
 
 @storable
 @dataclass(frozen=True, kw_only=True)
-class HMC(Method):
+class HMC(exact.Trajectories, Method):
     """Leapfrog trajectories under ``H = -log p(w | y) + p' M^-1 p / 2`` (Neal 1995).
 
     The end of each is accepted with probability ``min(1, exp(-change in H))``. Warm-up tunes
@@ -27,20 +27,8 @@ class HMC(Method):
     """
 
     name = "hmc"
-    chains: int = 4
-    warmup: int | None = None
-    draws: int | None = None
-    max_steps: int | None = None
-    acceptance: float = 0.8
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        driver.check_trajectories(self.acceptance, self.max_steps)
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        limit = self.max_steps or 2 * driver.longest(model, run.effort)  # the mean is half of it
+        limit = self.max_steps or 2 * exact.longest(model, run.effort)  # the mean is half of it
         kernel = Metropolis(self.acceptance, min(8, limit), limit)
-        outcome = driver.exact(
-            model, run, kernel, chains=self.chains, warmup=self.warmup, draws=self.draws
-        )
-        return MarkovChains.of(model, outcome)
+        return MarkovChains.of(model, self.sample(model, run, kernel))

@@ -60,8 +60,7 @@ class Laplace(Method):
     epochs: int | None = None
     batch_size: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         if self.structure not in STRUCTURES:
             raise InputError(
                 f"structure must be one of {', '.join(STRUCTURES)}, not {self.structure!r}."

@@ -6,7 +6,7 @@ from dubiety.mcmc.hamiltonian import Metropolis
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors.chains import MarkovChains
-from dubiety.sampling import driver
+from dubiety.sampling import exact
 from dubiety.storage import storable
 
 
@@ -33,13 +33,12 @@ class MALA(Method):
     thinning: int | None = None
     acceptance: float = 0.574  # the best in many dimensions (Roberts and Rosenthal 1998)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        driver.check_trajectories(self.acceptance)
+    def check(self) -> None:
+        exact.check_trajectories(self.acceptance)
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        thinning = min(2 + model.network.size, driver.longest(model, run.effort) // 3)
-        outcome = driver.exact(
+        thinning = min(2 + model.network.size, exact.longest(model, run.effort) // 3)
+        outcome = exact.sample(
             model,
             run,
             Metropolis(self.acceptance, 1),

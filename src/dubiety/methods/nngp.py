@@ -49,8 +49,7 @@ class NNGP(Method):
     inducing: int | None = None
     tuning_rows: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         for name, value in self.options().items():
             if value is not None:
                 require_count(name, value)

@@ -6,13 +6,13 @@ from dubiety.mcmc.no_u_turn import NoUTurn
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors.chains import MarkovChains
-from dubiety.sampling import driver
+from dubiety.sampling import exact
 from dubiety.storage import storable
 
 
 @storable
 @dataclass(frozen=True, kw_only=True)
-class NUTS(Method):
+class NUTS(exact.Trajectories, Method):
     """The No-U-Turn sampler (Hoffman and Gelman 2014): the reference for small models.
 
     Each of the `chains` tunes its step size and mass matrix for `warmup` trajectories, and then
@@ -27,19 +27,7 @@ class NUTS(Method):
     """
 
     name = "nuts"
-    chains: int = 4
-    warmup: int | None = None
-    draws: int | None = None
-    max_steps: int | None = None
-    acceptance: float = 0.8
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        driver.check_trajectories(self.acceptance, self.max_steps)
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        kernel = NoUTurn(self.acceptance, self.max_steps or driver.longest(model, run.effort))
-        outcome = driver.exact(
-            model, run, kernel, chains=self.chains, warmup=self.warmup, draws=self.draws
-        )
-        return MarkovChains.of(model, outcome)
+        kernel = NoUTurn(self.acceptance, self.max_steps or exact.longest(model, run.effort))
+        return MarkovChains.of(model, self.sample(model, run, kernel))

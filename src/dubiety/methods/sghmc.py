@@ -7,7 +7,7 @@ from dubiety.mcmc.stochastic import Underdamped
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors.chains import MarkovChains
-from dubiety.sampling.driver import Minibatch
+from dubiety.sampling.minibatch import Minibatch
 from dubiety.storage import storable
 
 
@@ -31,9 +31,8 @@ class SGHMC(Minibatch, Method):
     table_noise = "robust"
     friction: float = 0.1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check()
+    def check(self) -> None:
+        super().check()
         require_positive("friction", self.friction)
         if self.friction > 1:
             raise InputError(f"friction is a share, so at most 1, not {self.friction}.")

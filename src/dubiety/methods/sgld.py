@@ -9,7 +9,7 @@ from dubiety.mcmc.stochastic import Langevin, Schedule
 from dubiety.methods.base import Method, Run
 from dubiety.model import Model
 from dubiety.posteriors.chains import MarkovChains
-from dubiety.sampling.driver import Minibatch
+from dubiety.sampling.minibatch import Minibatch
 from dubiety.storage import storable
 
 
@@ -39,9 +39,8 @@ class SGLD(Minibatch, Method):
     decay: float | None = None
     offset: float = 100.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check()
+    def check(self) -> None:
+        super().check()
         require_positive("offset", self.offset)
         if self.decay is not None:
             require_positive("decay", self.decay, above=-1)

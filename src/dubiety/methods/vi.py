@@ -13,7 +13,7 @@ from dubiety.variational.estimators import Analytic, Estimator, Graves, LocallyS
 from dubiety.variational.families import Correlated, Factorised, Family
 from dubiety.variational.noise import Noise
 from dubiety.variational.objectives import GammaNoise
-from dubiety.variational.schedule import Schedule, require_valid, stacks_cheaply
+from dubiety.variational.schedule import Training, stacks_cheaply
 
 _CHOICES = {
     "covariance": ("diagonal", "lowrank", "full"),
@@ -25,7 +25,7 @@ _LOCAL_WEIGHTS = 150_000
 
 @storable
 @dataclass(frozen=True)
-class VI(Method):
+class VI(Training, Method):
     """The normal ``q`` that maximises ``E[log p(y | w, X)] - KL(q || p)``, a bound on the evidence.
 
     Args:
@@ -53,15 +53,10 @@ class VI(Method):
     _: KW_ONLY
     rank: int = 8
     estimator: str = "auto"
-    epochs: int | None = None
-    batch_size: int | None = None
-    samples: int | None = None
-    temperature: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         require_count("rank", self.rank)
-        require_valid(self.samples, self.temperature)
         for option, choices in _CHOICES.items():
             if (value := getattr(self, option)) not in choices:
                 raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
@@ -74,9 +69,7 @@ class VI(Method):
         return "gaussian" if plain else "robust"
 
     def fit(self, model: Model, run: Run) -> Variational:
-        schedule = Schedule.for_model(
-            model, run.effort, self.epochs, self.batch_size, self.samples, self.temperature
-        )
+        schedule = self.schedule(model, run.effort)
         start, size = model.start(1, run.generator)[0], model.network.size
         draws, noise = schedule.draws, Noise(start, run.generator)
         family: Family

@@ -1,11 +1,14 @@
-"""Where each random tensor lies in a flat weight vector."""
+"""Which tensors are random, and where each lies in a flat weight vector."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
+
+from dubiety.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,27 @@ class Layout:
     def unflatten(self, weights: Tensor) -> dict[str, Tensor]:
         """Views ``(..., *shape)`` of weights ``(..., D)``."""
         return {s.name: weights[..., s.span].reshape((*weights.shape[:-1], *s.shape)) for s in self}
+
+
+def matching(
+    tensors: Mapping[str, Tensor], order: Sequence[str], parameters: str | Sequence[str]
+) -> list[str]:
+    """The `tensors` that `parameters` chooses, given the `order` in which they are last used."""
+    free = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    if not free:
+        raise InputError("Every parameter of the network is frozen (requires_grad=False).")
+    if parameters == "all":
+        return free
+    if parameters == "last_layer":
+        used = [name for name in order if name in free] or free
+        matrices = [name for name in used if tensors[name].ndim > 1] or used
+        owner = matrices[-1].rpartition(".")[0]
+        return [name for name in free if name.rpartition(".")[0] == owner]
+    found = set()
+    for pattern in [parameters] if isinstance(parameters, str) else parameters or [""]:
+        names = {n for n in free if fnmatchcase(n, pattern) or fnmatchcase(n, pattern + ".*")}
+        if not names:
+            shown = ", ".join(free[:8]) + (", ..." if len(free) > 8 else "")
+            raise InputError(f"No trainable parameter matches {pattern!r}. There are: {shown}.")
+        found |= names
+    return [name for name in free if name in found]

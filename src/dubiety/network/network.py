@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from dubiety.errors import InputError
 from dubiety.network import fixed, probing
 from dubiety.network.batched import Batched
 from dubiety.network.dense import Dense, supports
-from dubiety.network.layout import Layout
+from dubiety.network.layout import Layout, matching
 from dubiety.network.probing import Pullback
 from dubiety.network.trace import DenseLayer, Structure, trace
 
@@ -25,8 +24,8 @@ _KERNEL_WEIGHTS = 150_000
 # Activations that are held at once: usually, and at most. BatchNorm needs rows enough to estimate
 # its statistics, so the usual size gives way to them.
 _GRAPH_BYTES, _MOST_GRAPH_BYTES, _FEWEST_ROWS = 128 << 20, 1 << 30, 32
-# On a CPU, the batched path wins where a draw computes fewer numbers than this.
-_BATCHED_VALUES = 150_000
+# On a CPU, the batched path wins where a draw has and computes fewer numbers than this.
+_BATCHED_VALUES = 250_000
 _EXAMPLE_ROWS = 5
 _SHORTCUTS = ("_split", "_fixed_layers", "_batched")
 
@@ -77,24 +76,7 @@ class Network:
 
     def matching(self, parameters: str | Sequence[str]) -> list[str]:
         """The names that ``"all"``, ``"last_layer"`` or shell-style patterns stand for."""
-        free = [name for name, tensor in self.tensors.items() if tensor.requires_grad]
-        if not free:
-            raise InputError("Every parameter of the network is frozen (requires_grad=False).")
-        if parameters == "all":
-            return free
-        if parameters == "last_layer":
-            used = [name for name in self.structure.used if name in free] or free
-            matrices = [name for name in used if self.tensors[name].ndim > 1] or used
-            owner = matrices[-1].rpartition(".")[0]
-            return [name for name in free if name.rpartition(".")[0] == owner]
-        found = set()
-        for pattern in [parameters] if isinstance(parameters, str) else parameters or [""]:
-            names = {n for n in free if fnmatchcase(n, pattern) or fnmatchcase(n, pattern + ".*")}
-            if not names:
-                shown = ", ".join(free[:8]) + (", ..." if len(free) > 8 else "")
-                raise InputError(f"No trainable parameter matches {pattern!r}. There are: {shown}.")
-            found |= names
-        return [name for name in free if name in found]
+        return matching(self.tensors, self.structure.used, parameters)
 
     @property
     def size(self) -> int:
@@ -303,7 +285,8 @@ class Network:
             return False
         if self.device.type != "cpu":
             return len(weights) > 1 or bool(self.structure.dense)
-        return len(weights) >= 4 and data.count(x) * self.values_per_row <= _BATCHED_VALUES
+        values = self.size + data.count(x) * self.values_per_row
+        return len(weights) >= 4 and values <= _BATCHED_VALUES
 
     def _reusable(self, several: bool) -> Sequence[nn.Module]:
         shared = several and not self.reference.is_estimating

@@ -11,7 +11,7 @@ from dubiety.data import Inputs
 from dubiety.families import Family
 from dubiety.network import dropout
 from dubiety.posteriors.base import Posterior
-from dubiety.posteriors.variational import Parametric
+from dubiety.posteriors.parametric import Parametric
 from dubiety.predictive import Blocks
 from dubiety.storage import storable
 from dubiety.variational.concrete import Columns

@@ -21,14 +21,6 @@ _SOURCES_PER_ROW, _SOURCES = 0.2, 10_000
 _FEW_ROWS, _MANY_WEIGHTS, _COLDEST_FOR_NOISE = 250, 5, 0.35
 
 
-def require_valid(samples: int | None, temperature: float | None, fewest: int = 1) -> None:
-    """Refuse the options that a schedule cannot take."""
-    if samples is not None:
-        require_count("samples", samples, fewest)
-    if temperature is not None:
-        require_positive("temperature", temperature)
-
-
 def stacks_cheaply(model: Model) -> bool:
     """Whether several draws cost little more than one."""
     return model.network.path == "dense kernel"
@@ -114,3 +106,23 @@ class Schedule:
                 f"{self.temperature:.2g}, the weight of the prior against the data"
             )
         return notes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The options that the methods with a normal family share. `VI` describes them."""
+
+    epochs: int | None = None
+    batch_size: int | None = None
+    samples: int | None = None
+    temperature: float | None = None
+
+    def check(self) -> None:
+        if self.samples is not None:
+            require_count("samples", self.samples)
+        if self.temperature is not None:
+            require_positive("temperature", self.temperature)
+
+    def schedule(self, model: Model, effort: float) -> Schedule:
+        options = (self.epochs, self.batch_size, self.samples, self.temperature)
+        return Schedule.for_model(model, effort, *options)
