@@ -139,3 +139,17 @@ def test_an_exception_in_the_network_leaves_everything_as_it_was():
     case.net[2].register_forward_hook(fail)
     with untouched(case.net), pytest.raises(KeyboardInterrupt):
         fit(case, "ensemble")
+
+
+def test_padding_does_not_enter_kronecker_factors():
+    net, x, y = nn.Linear(3, 4), torch.randn(20, 2, 3), tokens(20, 2) % 4
+    longer = torch.cat([x, torch.zeros(20, 30, 3)], 1), nn.functional.pad(y, (0, 30), value=-100)
+    options = {"method": Laplace(structure="kronecker", probes=999), "pretrained": True}
+    plain, padded = (dubiety.fit(net, data, "categorical", **options) for data in ((x, y), longer))
+    assert padded.log_evidence == pytest.approx(plain.log_evidence, rel=1e-4)
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics():
+    case = CASES["convolution"](30)
+    case.net[:2].requires_grad_(False)
+    assert fit(case, "map").sample_buffers(1) == {}

@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from architectures import CASES
+from architectures import CASES, Net
 from support import mlp, resumes_exactly, short, sine
 from torch import nn
 
@@ -93,3 +93,13 @@ def test_a_killed_process_resumes(tmp_path):
         assert not process.stdout.read()
     resumed = subprocess.check_output([sys.executable, "-c", SCRIPT, path])
     assert resumed == subprocess.check_output([sys.executable, "-c", script, tmp_path / "other"])
+
+
+def test_a_changed_forward_pass_is_refused(tmp_path):
+    def fit(activation):
+        net = Net(lambda m, x: m.b(activation(m.a(x))), a=nn.Linear(1, 4), b=nn.Linear(4, 1))
+        dubiety.fit(net, sine(30), "gaussian", method=short("vi"), checkpoint=tmp_path / "fit")
+
+    fit(torch.tanh)
+    with pytest.raises(DubietyError, match="computes another function"):
+        fit(torch.relu)

@@ -120,7 +120,12 @@ def test_the_last_layer_on_a_stream(name, monkeypatch):
 @pytest.mark.parametrize("kind", ["regression", "classification"])
 def test_the_estimators_and_the_command(kind, tmp_path):
     x, y = (t.numpy() for t in sine(120))
-    frame = pd.DataFrame({"x": x[:, 0], "y": np.exp(2 * y) if kind == "regression" else y > 0})
+    frame = pd.DataFrame(
+        {
+            "x": x[:, 0],
+            "y": np.exp(2 * y) if kind == "regression" else np.where(y > 0, "up", "down"),
+        }
+    )
     frame.to_csv(tmp_path / "t.csv", index=False)
     commands = [
         "fit t.csv --target y --effort quick -o m.dub",
@@ -135,5 +140,5 @@ def test_the_estimators_and_the_command(kind, tmp_path):
     here, there = (dubiety.load(tmp_path / "m.dub", device=device) for device in ("cpu", "cuda"))
     assert there.posterior_.predictor.network.device.type == "cuda"
     assert there.score(frame[["x"]], frame["y"]) > 0.8
-    predicted = (model.predict(frame[["x"]]).astype(float) for model in (here, there))
-    np.testing.assert_allclose(*predicted, rtol=1e-3)
+    scores = (model.predict_dist(frame[["x"]]).log_prob(frame["y"]) for model in (here, there))
+    torch.testing.assert_close(*scores, rtol=0, atol=1e-3)

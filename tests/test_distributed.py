@@ -97,10 +97,11 @@ def refusals(rank):
         {"data": (x, y / (1 - rank))},
         {"data": (x.roll(rank), y.roll(rank))},
         {"data": (x, y), "method": ["vi", "map"][rank]},
+        {"data": (sine(200)[0] + 9 * rank, sine(200)[1]), "model": torch.nn.BatchNorm1d(1)},
     ]
     for options in bad:
         with pytest.raises(dubiety.DubietyError) as refusal:
-            dubiety.fit(mlp(1, 1), likelihood="gaussian", **options)
+            dubiety.fit(**{"model": mlp(1, 1), "likelihood": "gaussian"} | options)
         messages.append(str(refusal.value))
     return messages
 
@@ -160,6 +161,7 @@ def test_a_refusal_in_one_process_reaches_the_other(results):
     assert "y holds" in second[0]
     assert "count twice" in first[1]
     assert "same options" in first[2]
+    assert "BatchNorm" in first[3]
 
 
 @pytest.mark.parametrize("when", ["before", "during"])

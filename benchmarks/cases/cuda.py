@@ -137,8 +137,8 @@ def run(options: harness.Options) -> None:
     harness.header("task", "ms", "beside", "ms")
     for rows in (1000, 100_000):
         sampling(rows)
-    resnet()
     for rows in (1000, 100_000):
         x, y = (part.numpy() for part in table(rows))
         seconds = harness.timed(partial(dubiety.BayesianRegressor(device="cuda").fit, x, y))[1]
         harness.row([f"The default estimator, {rows:,} rows", 1e3 * seconds, "", ""])
+    resnet()

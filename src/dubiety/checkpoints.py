@@ -47,6 +47,14 @@ class Checkpoint:
         self._tree["start"] = self._tree["start"] or tensors
         return dict(self._tree["start"])
 
+    def require_function(self, outputs: Tensor, agree: Callable[[Tensor, Tensor], bool]) -> None:
+        """Refuse a network whose `outputs` for a probe are not those of the first run."""
+        if not agree(self._tree.setdefault("outputs", outputs), outputs):
+            raise InputError(
+                f"{self.path} is the checkpoint of another fit, whose network computes another "
+                "function. Delete it, or choose another path."
+            )
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """A block whose loops are saved here."""

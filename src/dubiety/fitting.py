@@ -11,7 +11,7 @@ from dubiety import likelihoods, methods, priors, randomness, ranks
 from dubiety.data import Data, Rows, Shards, as_rows
 from dubiety.errors import InputError
 from dubiety.files import PathLike
-from dubiety.likelihoods import Likelihood
+from dubiety.likelihoods import Continuous, Likelihood
 from dubiety.methods import MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
 from dubiety.methods.base import Run
 from dubiety.model import Model
@@ -130,6 +130,7 @@ def _infer(method: Method, model: Model, run: Run) -> Posterior:
     """Run `method`; on the fixed layers' outputs, where that saves running them again."""
     # A stream's would go to disk, which the one pass of a Laplace fit does not repay.
     once = isinstance(method, Laplace) and model.pretrained and not isinstance(model.data, Data)
+    once = once and not isinstance(model.likelihood, Continuous)  # its noise takes more passes
     reduced = model.on_features() if method.reuses_features and not once else model
     posterior = method.fit(reduced, run)
     if reduced is not model:

@@ -108,6 +108,8 @@ class Model:
                 f"The network ends in {final}, but the {likelihood.name} likelihood needs the raw "
                 "outputs and applies its own link. Remove that last step."
             )
+        if isinstance(data, rows.Shards) and network.reference.norms and not pretrained:
+            data.require_alike("BatchNorm sees only one process's at a time")
         likelihood = likelihood.arranged(sample.y, network.output_shape, final)
         y = likelihood.targets(sample.y, network.output_shape).to(network.device)
         shape, y = tuple(y.shape[1:]), y.reshape(len(y), -1)
@@ -250,7 +252,16 @@ def _require_shifted(network: Network, data: Data) -> None:
     ids = data.x.get("input_ids") if isinstance(data.x, dict) else data.x
     config = getattr(network.reference.module, "config", None)
     generates = hasattr(network.reference.module, "generate")
-    if not generates or getattr(config, "is_encoder_decoder", True) or not isinstance(ids, Tensor):
+    if not generates or config is None or not isinstance(ids, Tensor):
+        return
+    if getattr(config, "is_encoder_decoder", False):
+        if not (
+            isinstance(data.x, dict) and any(key.startswith("decoder_input") for key in data.x)
+        ):
+            raise InputError(
+                "X needs decoder_input_ids, since the network is not shown the labels. Use "
+                "model.prepare_decoder_input_ids_from_labels(labels)."
+            )
         return
     if ids.shape == data.y.shape and ((ids == data.y) | (data.y == PADDING)).all():
         raise InputError(

@@ -1,9 +1,11 @@
 """Random numbers that leave the global generators alone."""
 
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,3 +46,17 @@ def borrowed(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
         if device.type == "cuda":
             torch.cuda.set_rng_state(seeded(seed, device).get_state(), device)
         yield
+
+
+@contextmanager
+def all_borrowed(seed: int) -> Iterator[None]:
+    """As `borrowed`, with Python's and NumPy's generators too, for a dataset that augments."""
+    with borrowed(seed):
+        before = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])

@@ -1,11 +1,15 @@
 import math
+import random
 import weakref
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from architectures import tagger, tokens
 from support import LinearProblem, mlp, short, sine, untouched
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from torch.utils import data as loading
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import dubiety
 from dubiety import DubietyError, metrics
@@ -115,10 +119,42 @@ def test_auto_takes_minibatches_of_a_stream():
     assert metrics.rmse(posterior.predict(x), y) < 0.15
 
 
-def test_a_samplers_subset_is_respected():
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        loading.SubsetRandomSampler(range(200)),
+        loading.RandomSampler(range(200)),
+        loading.WeightedRandomSampler([3, 1] * 100 + [0] * 100, 50),
+    ],
+)
+def test_a_samplers_rows_count_once_each(sampler):
     x, y = sine(300)
-    loader = DataLoader(Rows(x, y), 10, sampler=SubsetRandomSampler(range(100, 300)))
-    assert torch.equal(as_rows(loader, 0).whole().y, y[100:])
+    assert torch.equal(as_rows(DataLoader(Rows(x, y), 10, sampler=sampler), 0).whole().y, y[:200])
+
+
+def test_augmentation_is_seeded_and_leaves_the_generators_alone():
+    class Jittered(Rows):
+        def __getitem__(self, row):
+            return self.x[row] + random.random() + np.random.rand() + torch.rand(1), self.y[row]
+
+    with untouched(torch.nn.Identity()):
+        first, again, other = (as_rows(Jittered(*sine(200)), s).fingerprint() for s in (0, 0, 9))
+    assert first == again != other
+
+
+def test_frames_keep_their_columns():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["a", "b"])
+    parts = [frame[:100], frame[100:][["b", "a"]]]
+    data = [(part, 3 * part["a"] + part["a"] % 0.1) for part in parts]
+    posterior = dubiety.fit(mlp(2, 1), data, "gaussian", method="laplace", effort="quick")
+    found = posterior.predict(pd.DataFrame({"b": [0.0], "a": [1.0]})).mean
+    assert found.item() == pytest.approx(3.05, abs=0.05)
+
+
+def test_rows_that_all_differ_in_length_are_refused():
+    data = [(torch.randn(1, n, 1), torch.randn(1, n)) for n in range(2, 60)]
+    with pytest.raises(DubietyError, match="same shape"):
+        dubiety.fit(mlp(1, 1), data, "gaussian")
 
 
 @pytest.mark.parametrize("name", ["laplace", "vi", "sghmc"])

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from architectures import CASES, Net
-from support import short
+from support import mlp, short
 from torch import nn
 
 import dubiety
 from dubiety.data import as_inputs
 from dubiety.network import Network
+from dubiety.network.batched import Batched
 
 BATCHED = {"convolution", "tagger", "segmenter", "denoiser", "shared", "half"}
 
@@ -86,3 +87,29 @@ def test_activations_too_large_to_keep_are_computed_again(monkeypatch):
     outputs, pull = network.vjp(weights, case.x)
     monkeypatch.setattr(dubiety.network.network, "_MOST_GRAPH_BYTES", 0)
     torch.testing.assert_close(network.vjp(weights, case.x)[1](outputs), pull(outputs))
+
+
+def test_tiles_of_rows_give_the_same_gradient():
+    x, weights = torch.randn(1001, 3), torch.randn(2, 26)
+    network = Network(mlp(3, 4, 2), x)
+    found, pull = Batched(network.reference, network.layout, tiled=True).vjp(weights, x)
+    expected, pull_expected = network.plain().vjp(weights, x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(pull(found), pull_expected(found), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_batched_pass_leaves_nothing_in_the_module():
+    network = Network(nn.utils.weight_norm(nn.Linear(3, 2)), x := torch.randn(9, 3))
+    network.forward(torch.randn(4, network.size), x)
+    assert not torch._C._functorch.is_batchedtensor(network.reference.module.weight)
+
+
+def test_what_follows_the_last_layer_is_kept_even_if_the_first_rows_do_not_show_it():
+    def steps(m, x):
+        return m.head(m.body(x[:, :1])) + x[:, 1:].log()
+
+    net, x = Net(steps, body=nn.Linear(1, 2), head=nn.Linear(2, 1)), torch.ones(9, 2)
+    x[5:, 1] = 100
+    network = Network(net, x, "last_layer")
+    torch.testing.assert_close(network.forward(network.weights.repeat(2, 1), x)[1], net(x))

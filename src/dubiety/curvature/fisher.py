@@ -74,6 +74,11 @@ class Fisher:
     def diagonal(self) -> Tensor:
         return self.root.square() * (1 if self.probs is None else 1 - self.probs)
 
+    def labelled(self, positions: int) -> Tensor:
+        """Which of a layer's `positions` are not padding; all, unless each has a label."""
+        root = self.classes.by_position(self.root).amax(-1) if self.classes else self.root
+        return root > 0 if root.shape[1] == positions > 1 else root.new_ones(len(root), positions)
+
     def summed(self) -> Tensor:
         """The sum ``(O, O)`` over rows."""
         if self.probs is None:

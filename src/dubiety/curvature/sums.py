@@ -162,7 +162,9 @@ class _Factors:
             a = with_ones(block, linear.inputs(block, keep))
             a = a.mean(2, keepdim=True) if block.pooled else a
             traces = fisher[keep].diagonal.sum(1) + 1e-20
-            self._add(self.columns, (a * traces.sqrt()[:, None, None]).flatten(1, 2))
+            shares = fisher[keep].labelled(a.shape[2]).to(traces) + 1e-12  # padding has none
+            weights = traces[:, None] * (shares / shares.mean(1, keepdim=True))
+            self._add(self.columns, (a * weights.sqrt()[..., None]).flatten(1, 2))
             self.count += traces.sum() * a.shape[2]
 
     def add_fisher(self, fisher: Fisher) -> None:

@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset
 
@@ -43,8 +41,10 @@ def as_data(data: Any, seed: int) -> Data:
 def derived(rows: Rows, change: Change, size: int) -> Rows:
     """`rows` after a `change` that is dear, so is made only once, to `size` rows at a time."""
     if isinstance(rows, Shards):
-        own = rows.own if rows.everything is None else rows.everything
-        return Shards.of(derived(own, change, size), rows.ranks)
+        if rows.everything is None:
+            return Shards.of(derived(rows.own, change, size), rows.ranks)
+        # Devices may round differently, and these are copies all the same.
+        return Shards.of_copies(derived(rows.everything, change, size), rows.ranks)
     changed = map(change, rows.chunks(size))
     if isinstance(rows, Data) and len(rows) * change(rows[:1]).nbytes <= _DERIVED_BYTES:
         return replace(joined(changed)[0], columns=rows.columns)
@@ -53,7 +53,7 @@ def derived(rows: Rows, change: Change, size: int) -> Rows:
 
 def _loaded(loader: DataLoader[Any], seed: int, ranks: Ranks) -> Rows:
     dataset: Any = loader.dataset
-    sampler = loader.sampler
+    sampler: Any = loader.sampler
     if loader.batch_size is None:  # the batches are the user's own affair
         return survey(Iterated(loader), seed)
     if isinstance(dataset, loading.IterableDataset):
@@ -63,8 +63,10 @@ def _loaded(loader: DataLoader[Any], seed: int, ranks: Ranks) -> Rows:
         indices = range(sampler.rank, len(dataset), ranks.size)  # it would pad with repeats
     elif isinstance(sampler, loading.SubsetRandomSampler):
         indices = sampler.indices
-    elif isinstance(sampler, loading.SequentialSampler | loading.RandomSampler):
-        indices = range(len(dataset))
+    elif type(sampler) in (loading.SequentialSampler, loading.RandomSampler):
+        indices = range(len(sampler.data_source))
+    elif isinstance(sampler, loading.WeightedRandomSampler):  # one draw would repeat and miss rows
+        indices = sampler.weights.nonzero()[:, 0].tolist()
     else:
         with randomness.borrowed(seed):
             indices = list(sampler)
@@ -78,7 +80,7 @@ def _is_batches(data: Any) -> bool:
     if isinstance(data, list | tuple):  # ``(X, y)`` ends in numbers, and not in a batch
         last = data[-1] if data else None
         if isinstance(last, tuple | list) and last and type(data[0]) is type(last):
-            return isinstance(last[-1], Tensor | np.ndarray) and last[-1].ndim > 0
+            return getattr(last[-1], "ndim", 0) > 0
         return isinstance(last, Mapping)
     return isinstance(data, Iterable) and not (
         isinstance(data, Mapping | str) or hasattr(data, "shape")

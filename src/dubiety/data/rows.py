@@ -83,8 +83,11 @@ class Rows(ABC):
         """Checksums of the rows, without regard to their order, and with."""
         total = chain = 0
         for chunk in self.chunks(256):
-            flat = [part.reshape(len(chunk), -1).contiguous().cpu() for part in chunk.tensors]
-            rows = torch.cat([part.view(torch.uint8) for part in flat], 1).numpy()
+            # `contiguous` would leave an axis of length 1 with any stride.
+            flat = [t.cpu().clone(memory_format=torch.contiguous_format) for t in chunk.tensors]
+            rows = torch.cat(
+                [t.view(-1).view(torch.uint8).view(len(chunk), -1) for t in flat], 1
+            ).numpy()
             total, chain = total + sum(map(zlib.crc32, rows)), zlib.crc32(rows.data, chain)
         return total, chain
 
@@ -101,7 +104,7 @@ class Data(Rows):
         return self.y.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> "Data":
-        return Data(take(self.x, rows), self.y[rows])
+        return Data(take(self.x, rows), self.y[rows], self.columns)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -117,7 +120,8 @@ class Data(Rows):
 
     def to(self, device: torch.device | str) -> "Data":
         """A copy on `device`."""
-        return Data(each(lambda x: x.to(device, copy=True), self.x), self.y.to(device, copy=True))
+        x = each(lambda part: part.to(device, copy=True), self.x)
+        return Data(x, self.y.to(device, copy=True), self.columns)
 
     def pieces(self) -> Iterator["Data"]:
         yield self
@@ -167,7 +171,11 @@ def joined(pieces: Iterable[Data]) -> list[Data]:
     for piece in pieces:
         alike.setdefault((describe(piece.x), piece.y.shape[1:]), []).append(piece)
     found = [
-        Data(each(lambda *xs: torch.cat(xs), *(p.x for p in same)), torch.cat([p.y for p in same]))
+        Data(
+            each(lambda *xs: torch.cat(xs), *(p.x for p in same)),
+            torch.cat([p.y for p in same]),
+            same[0].columns,
+        )
         for same in alike.values()
     ]
     return sorted(found, key=len, reverse=True)

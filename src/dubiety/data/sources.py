@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,12 +48,23 @@ class Iterated:
     """Batches that come in an order of their own."""
 
     batches: Iterable[Any]
+    columns: list[str] = field(default_factory=list)  # those of the first frame ever read
 
     def __call__(self, generator: torch.Generator | None) -> Iterator[Data]:
         first = 0
         for batch in self.batches:
-            yield (data := parsed(batch, first))
+            yield (data := self._aligned(parsed(batch, first), first))
             first += len(data)
+
+    def _aligned(self, data: Data, first: int) -> Data:
+        """`data`, with its columns in the first frame's order."""
+        self.columns[:] = self.columns or data.columns or []
+        if data.columns in (None, self.columns) or not isinstance(data.x, Tensor):
+            return data
+        given = data.columns or []
+        if odd := sorted(set(given) ^ set(self.columns)):
+            raise InputError(f"From row {first}, X's columns differ in: {', '.join(odd)}.")
+        return Data(data.x[:, [given.index(name) for name in self.columns]], data.y, self.columns)
 
 
 @dataclass(frozen=True)

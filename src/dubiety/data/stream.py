@@ -15,6 +15,7 @@ from dubiety.errors import InputError
 # A window closes at so many rows or, once it has the fewest, at so many bytes. The sample is at
 # most twice as large.
 WINDOW_ROWS, _WINDOW_BYTES, _FEWEST_ROWS = 16_384, 64 << 20, 32
+_FEWEST_ALIKE = 8
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,13 @@ class Stream(Rows):
         return (piece for window in self._read(None, self.seed) for piece in window)
 
     def shuffled(self, size: int, seed: int) -> Iterator[Data]:
-        generator = randomness.seeded(seed)
+        generator, longest = randomness.seeded(seed), 0
         for window in self._read(generator, seed):
             batches = [b for p in window for b in p.shuffled(size, randomness.next_seed(generator))]
             # A row of a short batch counts for more, so the batch is used that much less often.
             # A last window of one row is left out, since BatchNorm needs two.
-            full = min(size, max(map(len, batches)) if len(batches) > 1 else self.rows)
+            longest = max(longest, *map(len, batches))
+            full = min(size, longest if len(batches) > 1 else self.rows)
             chances = (torch.rand(len(batches), generator=generator) * full).tolist()
             for place in torch.randperm(len(batches), generator=generator).tolist():
                 if len(batches[place]) > max(chances[place], len(batches) == 1):
@@ -68,7 +70,7 @@ def windows(batches: Iterator[Data], seed: int) -> Iterator[list[Data]]:
     """Runs of `batches`, joined where their shapes allow."""
     for number in count():
         held, rows, size = [], 0, 0
-        with randomness.borrowed(seed + number):  # a dataset may augment its rows
+        with randomness.all_borrowed(int(seed) + number):
             for batch in batches:
                 held.append(batch.to(batch.y.device))  # a source may fill one buffer again
                 rows, size = rows + len(batch), size + batch.nbytes
@@ -92,7 +94,11 @@ def survey(source: Source, seed: int, once: bool = False) -> Rows:
     if len(head) == 1:
         pieces = head[0]
         rows = sum(map(len, pieces))
-        return pieces[0] if len(pieces) == 1 else Stream(Listed(pieces), rows, pieces[0], seed)
+        return (
+            pieces[0]
+            if len(pieces) == 1
+            else Stream(Listed(pieces), rows, _sample(pieces, rows), seed)
+        )
     census = _Census()
     every = (piece for window in chain(head, stream) for piece in census.add(window))
     if once:
@@ -101,7 +107,18 @@ def survey(source: Source, seed: int, once: bool = False) -> Rows:
         sum(map(len, every))
         if isinstance(source, Iterated) and census.is_sorted:
             source = _shuffling(source)
-    return Stream(source, census.rows, joined(census.kept)[0], seed)
+    return Stream(source, census.rows, _sample(census.kept, census.rows), seed)
+
+
+def _sample(pieces: list[Data], rows: int) -> Data:
+    """Those of the commonest shape."""
+    sample = joined(pieces)[0]
+    if len(sample) < min(_FEWEST_ALIKE, rows / 8):
+        raise InputError(
+            "Hardly any two rows have the same shape. Use larger batches, or pad them to a few "
+            "lengths."
+        )
+    return sample
 
 
 def _shuffling(source: Source) -> Source:

@@ -12,11 +12,16 @@ from dubiety.errors import InputError
 from dubiety.network.layout import Layout
 from dubiety.network.reference import Reference, along, tensors_of
 
+# A GPU gives a small matrix's gradient, a sum over all rows, to just a few of its processors. So
+# tiles of rows get their own copies of the weights, up to so many in all.
+_TILE_ROWS, _TILED_WEIGHTS = 256, 1 << 22
+
 
 class Batched:
     """As `Reference`, to which it goes back for rows that take a branch that cannot be batched."""
 
-    def __init__(self, reference: Reference, layout: Layout) -> None:
+    def __init__(self, reference: Reference, layout: Layout, tiled: bool = False) -> None:
+        self._tiled, self._layers = tiled, list(reference.module.modules())
         self._reference, self._layout, self.strict = reference, layout, True
         names = {id(tensor): name for name, tensor in tensors_of(reference.module).items()}
         # A tied tensor has several places. `functional_call` can leave some of them changed.
@@ -66,16 +71,27 @@ class Batched:
         draws = torch.arange(first, first + len(like), device=like.device)
         tensors |= {name: s[draws % len(s)] for name, s in reference.statistics.items()}
 
-        def one(draw: dict[str, Tensor]) -> Tensor:
+        def one(draw: dict[str, Tensor], x: Inputs) -> Tensor:
             with self._substituted(draw):
                 return reference.call(x).reshape(data.count(x), -1)
 
+        every = torch.vmap(one, (0, None))
+        tiles = min(data.count(x) // _TILE_ROWS, _TILED_WEIGHTS // (len(like) * self._layout.size))
         with reference.lock:
-            return torch.vmap(one)(tensors).to(like.dtype)
+            if not (
+                self._tiled and tiles > 1 and isinstance(x, Tensor) and torch.is_grad_enabled()
+            ):
+                return every(tensors, x).to(like.dtype)
+            padded = torch.cat([x, x[: -len(x) % tiles]]).unflatten(0, (tiles, -1))
+            copies = {name: t.expand(tiles, *t.shape) for name, t in tensors.items()}
+            outputs = torch.vmap(every, out_dims=1)(copies, padded)
+        return outputs.flatten(1, 2)[:, : len(x)].to(like.dtype)
 
     @contextmanager
     def _substituted(self, tensors: dict[str, Tensor]) -> Iterator[None]:
         places = [(t, key, name, t[key]) for t, key, name in self._places if name in tensors]
+        # A layer may keep what it derives from its weights, as recurrent ones do.
+        attributes = [vars(layer).copy() for layer in self._layers]
         for table, key, name, _ in places:
             table[key] = tensors[name]  # type: ignore[assignment]
         try:
@@ -83,3 +99,5 @@ class Batched:
         finally:
             for table, key, _, original in places:
                 table[key] = original  # type: ignore[assignment]
+            for layer, before in zip(self._layers, attributes, strict=True):
+                vars(layer).update(dict.fromkeys(vars(layer).keys() - before.keys()) | before)

@@ -74,6 +74,30 @@ def features(reference: Reference, name: str, x: Inputs) -> Tensor:
     return given[0].clone()  # a view would keep all that it was cut from
 
 
+def makes_output(reference: Reference, name: str, x: Inputs) -> bool:
+    """Whether the output is the very memory that the layer `name` returns, untouched.
+
+    Equal values would not show that: an offset or a clamp may do nothing to these few rows.
+    """
+    returned: list[Tensor] = []
+
+    def mark(_: nn.Module, args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor):
+            return None
+        wide = torch.promote_types(output.dtype, torch.float32)  # so `.float()` makes no copy
+        returned.append(output.to(wide).clone(memory_format=torch.contiguous_format))
+        return returned[-1]
+
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        reference.lock,
+        reference.module.get_submodule(name).register_forward_hook(mark),
+    ):
+        output = reference.call(x)
+    return [(t.data_ptr(), t._version) for t in returned] == [(output.data_ptr(), 0)]
+
+
 def layers(reference: Reference, layout: Layout, x: Inputs) -> list[nn.Module]:
     """The largest layers with weights whose inputs and outputs are the same for every draw."""
     if len(layout.slots) == len(reference.parameters) or not _takes_hooks(reference):

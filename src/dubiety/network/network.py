@@ -110,7 +110,11 @@ class Network:
     @property
     def replayable(self) -> bool:
         """Whether a pass is known to be only tensor operations, which a CUDA graph can hold."""
-        return self.device.type == "cuda" and bool(self.structure.dense) and bool(self._batched)
+        return self._is_dense_on_gpu and bool(self._batched)
+
+    @property
+    def _is_dense_on_gpu(self) -> bool:
+        return self.device.type == "cuda" and bool(self.structure.dense)
 
     @property
     def head(self) -> "Network | None":
@@ -284,7 +288,7 @@ class Network:
         if self.reference.is_estimating:
             return False
         if self.device.type != "cpu":
-            return len(weights) > 1 or bool(self.structure.dense)
+            return len(weights) > 1 or self._is_dense_on_gpu
         values = self.size + data.count(x) * self.values_per_row
         return len(weights) >= 4 and values <= _BATCHED_VALUES
 
@@ -296,7 +300,7 @@ class Network:
 
     @cached_property
     def _batched(self) -> Batched | None:
-        batched = Batched(self.reference, self.layout)
+        batched = Batched(self.reference, self.layout, self._is_dense_on_gpu)
         is_right, batched.strict = self._is_right(batched.vjp), False
         return batched if is_right else None
 
@@ -312,6 +316,8 @@ class Network:
         if name is None or any(k.startswith(f"{name}.") or k == name for k in self.reference.norms):
             return None
         try:
+            if not fixed.makes_output(self.reference, name, self.example):
+                return None
             x = fixed.features(self.reference, name, self.example)
             with torch.inference_mode(False):
                 head = Network(fixed.Shell(self.reference.module, name), x.clone())

@@ -97,6 +97,7 @@ class Reference:
             name: layer
             for name, layer in module.named_modules()
             if isinstance(layer, _NormBase) and layer.track_running_stats
+            if layer.weight is None or layer.weight.requires_grad  # a frozen one keeps its own
         }
         self._recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
         self.lock = threading.RLock()

@@ -39,8 +39,20 @@ class Snapshot:
                 return (torch.ones_like(part).cumsum(-1) % 2).bool()
             return torch.ones_like(part)
 
-        probe = data.each(invent, network.example)
-        fingerprint = _fingerprint(network, probe)
+        def marked(part: Tensor) -> Tensor:
+            """With the tokens that every row has, such as an end mark that the module needs."""
+            if part.is_floating_point() or part.dtype == torch.bool:
+                return invent(part)
+            common = part.unique()
+            for row in part:
+                common = common[torch.isin(common, row)]
+            row = common.repeat(part[0].numel())[: part[0].numel()]
+            return row.view_as(part[0]).expand_as(part).clone() if len(common) else invent(part)
+
+        try:
+            fingerprint = _fingerprint(network, probe := data.each(invent, network.example))
+        except InputError:
+            fingerprint = _fingerprint(network, probe := data.each(marked, network.example))
         reference = network.reference
         names = list(network.layout.slots)
         return cls(tensors_of(reference.module), names, reference.statistics, probe, fingerprint)
