@@ -5,6 +5,7 @@ own are used.
 """
 
 import resource
+import time
 from functools import partial
 
 import numpy as np
@@ -33,9 +34,9 @@ def run(options: harness.Options) -> None:
     y = torch.cat([net(part).argmax(1) for part in x.split(16)])
     method = dubiety.methods.Laplace(structure="kronecker", probes=1)
     fit = partial(dubiety.fit, net, (x, y), "categorical", method=method, pretrained=True)
-    posterior, fitting = harness.timed(fit)
-    p, predicting = harness.timed(partial(posterior.predict, new))
+    start, posterior, fitted = time.process_time(), fit(), time.process_time()
+    p, predicting = posterior.predict(new), time.process_time() - fitted
     print(posterior.summary(), "\n")
-    harness.header("fit s", "predict s", "peak MB", "mutual information")
+    harness.header("fit, CPU s", "predict, CPU s", "peak MB", "mutual information")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
-    harness.row([fitting, predicting, peak, float(p.mutual_information.mean())])
+    harness.row([fitted - start, predicting, peak, float(p.mutual_information.mean())])

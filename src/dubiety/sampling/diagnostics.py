@@ -189,5 +189,5 @@ def _instability(mean: Tensor, variance: Tensor) -> float:
     chains, halves = mean.mean(0), mean.chunk(2)
     disagreement = (chains - chains.mean(0)).square().mean() / max(1, len(chains) - 1)
     drift = (halves[-1].mean((0, 1)) - halves[0].mean((0, 1))).square().mean() / 4
-    typical = (variance + (mean - chains).square()).mean((0, 2)).median()
+    typical = (variance + (mean - chains).square()).mean((0, 2)).quantile(0.5)
     return float(((disagreement + drift) / typical).sqrt().nan_to_num(0, math.inf))
