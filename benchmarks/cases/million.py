@@ -11,8 +11,8 @@ import numpy as np
 from benchmarks import harness
 
 SIZES, TEST_ROWS, BATCH = (100_000, 1_000_000), 20_000, 1000
-# NGBoost's defaults, and fewer, bolder and deeper trees, which let it take more rows.
-BOOSTING = {"ngboost": (500, 0.01, 3), "ngboost-bold": (100, 0.1, 6)}
+# NGBoost's defaults, and fewer and bolder trees, which let it take more rows.
+BOOSTING = {"ngboost": (500, 0.01, 3), "ngboost-bold": (150, 0.1, 3)}
 
 
 def table(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

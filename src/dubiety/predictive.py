@@ -100,22 +100,22 @@ class Predictive:
 
     @cached_property
     def mean(self) -> Tensor:
-        return self._numeric("mean", lambda family, _: family.mean.mean(0))
+        return self._from_moments("mean", lambda m: m[0])
 
     @cached_property
     def std(self) -> Tensor:
         """The standard deviation of a new observation: its square is the sum of the two below."""
-        return self._numeric("std", lambda family, _: mixture.variance(family).sqrt())
+        return self._from_moments("std", lambda m: (m[1] + m[2]).sqrt())
 
     @cached_property
     def epistemic_std(self) -> Tensor:
         """Doubt about the function, which more data would reduce."""
-        return self._numeric("epistemic_std", lambda f, _: mixture.epistemic_variance(f).sqrt())
+        return self._from_moments("epistemic_std", lambda m: m[1].sqrt())
 
     @cached_property
     def aleatoric_std(self) -> Tensor:
         """Noise in the observations, which more data would not reduce."""
-        return self._numeric("aleatoric_std", lambda f, _: mixture.aleatoric_variance(f).sqrt())
+        return self._from_moments("aleatoric_std", lambda m: m[2].sqrt())
 
     def quantile(self, q: Any) -> Tensor:
         """The mixture's quantile. For a sequence of levels, they make a new first axis."""
@@ -231,6 +231,25 @@ class Predictive:
         for i, span in enumerate(self._spans):
             yield self._make(span) if self._make and i else self._kept[i], span
 
+    @cached_property
+    def _moments(self) -> Tensor:
+        """The mean and the two variances ``(3, N, O)``, from one pass over the blocks."""
+
+        def moments(f: mixture.Numeric, _: slice) -> Tensor:
+            variances = mixture.epistemic_variance(f), mixture.aleatoric_variance(f)
+            return torch.stack([f.mean.mean(0), *variances], 1)
+
+        return self.map("The mean or variance", moments).movedim(1, 0)
+
+    def _from_moments(self, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
+        self._require_kind(name, classes=False)
+        return function(self._moments).reshape(self.shape).to(self.dtype, copy=True)
+
+    def _require_kind(self, name: str, classes: bool | None) -> None:
+        if classes not in (None, self.is_classification):
+            kind, other = ("numbers", "mean and std") if classes else ("classes", "probs")
+            raise UndefinedError(f"A prediction of {kind} has no {name}; it has {other}.")
+
     def _numeric(self, name: str, function: Callable[[mixture.Numeric, slice], Tensor]) -> Tensor:
         return self.map(name, function, classes=False).reshape(self.shape).to(self.dtype)
 
@@ -238,10 +257,13 @@ class Predictive:
         self, name: str, function: Callable[[Any, slice], Tensor], classes: bool | None = None
     ) -> Tensor:
         """Join ``function(components, rows)`` over the blocks. `name` is for messages."""
-        if classes not in (None, self.is_classification):
-            kind, other = ("numbers", "mean and std") if classes else ("classes", "probs")
-            raise UndefinedError(f"A prediction of {kind} has no {name}; it has {other}.")
-        result = torch.cat([function(family, span) for family, span in self._components()])
+        self._require_kind(name, classes)
+        # Filled in place: many small results, left among the large temporaries, fragment the heap.
+        result = torch.empty(0)
+        for family, span in self._components():
+            part = function(family, span)
+            result = result if span.start else part.new_empty(len(self), *part.shape[1:])
+            result[span] = part
         if result.isnan().any():
             raise NumericalError(
                 f"{name} overflowed: some rows lie too far from the training data."
