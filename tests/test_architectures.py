@@ -15,9 +15,9 @@ from dubiety.likelihoods import Categorical, Gaussian
 from dubiety.methods import Laplace
 
 GENERAL = [name for name in METHODS if name not in ("pbp", "nngp")]
-# The quick tests give each network two methods, in turn.
+# The quick tests give each network one method, in turn.
 PAIRS = [
-    pytest.param(case, name, marks=[] if (i - j) % 6 == 0 else pytest.mark.slow)
+    pytest.param(case, name, marks=[] if i == j else pytest.mark.slow)
     for i, case in enumerate(CASES)
     for j, name in enumerate(GENERAL)
 ]

@@ -87,7 +87,7 @@ def _levelled(model: Model) -> Model:
     if isinstance(likelihood, StudentT):
         y = model.data.spread(len(model.data)).y
         likelihood = replace(likelihood, df=_LIGHT_TAILS).bound(y, y.new_ones(y.shape[1]))
-    return replace(model, predictor=replace(model.predictor, likelihood=likelihood))
+    return model.using(likelihood=likelihood)
 
 
 def _as_flexible(model: Model, part: Model, draws: Tensor) -> Tensor:
