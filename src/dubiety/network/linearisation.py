@@ -27,8 +27,7 @@ def rows_at_once(network: Network, values_per_row: int = 0) -> int:
     size = (network.values_per_row + values_per_row) * network.dtype.itemsize
     room = budget.roomy(_CHUNK_BYTES, network.device)
     # A large network reads all its weights for each chunk, which a few rows would not repay.
-    efficient = budget.roomy(_EFFICIENT_ROWS, network.device)
-    return max(1, room // size, min(efficient, 8 * room // size))
+    return max(1, room // size, min(_EFFICIENT_ROWS, 8 * room // size))
 
 
 @contextmanager
