@@ -269,3 +269,12 @@ def test_a_deep_network_on_few_rows_does_not_collapse():
     assert numbers["rmse"] < 0.7 * y.std()
     assert numbers["coverage"] > 0.8
     assert scores("bernoulli", y > 0)["accuracy"] > 0.7
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_the_covariance_does_not_depend_on_how_it_is_cut_up(at_once, monkeypatch):
+    x, y = torch.randn(20, 2), torch.arange(20) % 3
+    posterior = dubiety.fit(mlp(2, 3, 3), (x, y), "categorical", method="laplace", pretrained=True)
+    expected = posterior.covariance(x[:4])
+    monkeypatch.setattr("dubiety.posteriors.linearised.rows_at_once", lambda *_: at_once)
+    torch.testing.assert_close(posterior.covariance(x[:4]), expected)
