@@ -22,7 +22,7 @@ from dubiety.setting import settled
 
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
-_SAMPLING_WORK, _TRAINED_WORK = 3e8, 2e7
+SAMPLING_WORK, _TRAINED_WORK = 3e8, 2e7
 _SAMPLING_WEIGHTS = 20_000_000
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
@@ -119,7 +119,7 @@ def _choose(model: Model) -> tuple[Method, str]:
         return Laplace(), "a trained network of this size is best left at its mode"
     if model.network.size > _SAMPLING_WEIGHTS:
         return Ensemble(members=4), "with this many weights, samplers' draws would not fit"
-    if work > _SAMPLING_WORK:
+    if work > SAMPLING_WORK:
         return SGHMC(), "with this many rows and weights, sampling has to use minibatches"
     if not isinstance(data.own if isinstance(data, Shards) else data, Data):
         return SGHMC(), "the rows are streamed, so sampling has to use minibatches"

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from dubiety.estimators.blend import Blend
 from dubiety.estimators.design import Design
 from dubiety.files import PathLike
+from dubiety.fitting import SAMPLING_WORK
 from dubiety.likelihoods import Continuous, Likelihood
 from dubiety.methods.mclmc import usual_steps
 from dubiety.posteriors import Samples
@@ -23,7 +24,6 @@ from dubiety.tables.encode import Encoder
 from dubiety.tables.knots import Knotted
 
 _LEAST_ROWS = 100  # with fewer, a fifth of them cannot tell designs apart
-_MOST_WORK = 3e8  # rows times weights, beyond which sampling needs minibatches
 _TRIAL_ROWS = 10_000
 _KNOTS, _ALL_KNOTS = 16, 512  # for one number, and for all together
 _FINE_KNOTS, _FINE_COLUMNS = 512, 2
@@ -36,7 +36,7 @@ def _size(widths: list[int]) -> int:
 
 def suits(rows: int, widths: list[int]) -> bool:
     """Whether a table is large enough for trials, and small enough for steps on all rows."""
-    return rows >= _LEAST_ROWS and rows * _size(widths) <= _MOST_WORK
+    return rows >= _LEAST_ROWS and rows * _size(widths) <= SAMPLING_WORK
 
 
 @dataclass(frozen=True, kw_only=True)

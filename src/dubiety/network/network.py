@@ -122,11 +122,7 @@ class Network:
 
         It is a network of its own with the same layout, whose inputs are `features`.
         """
-        if self.reference.is_estimating or any(
-            len(s) > 1 for s in self.reference.statistics.values()
-        ):
-            return None
-        return self._split[1] if self._split else None
+        return self._split[1] if self.reference.shares_statistics and self._split else None
 
     def features(self, x: Inputs) -> Tensor:
         """What the fixed layers hand to `head`."""
@@ -293,8 +289,7 @@ class Network:
         return len(weights) >= 4 and values <= _BATCHED_VALUES
 
     def _reusable(self, several: bool) -> Sequence[nn.Module]:
-        shared = several and not self.reference.is_estimating
-        if not shared or any(len(stack) > 1 for stack in self.reference.statistics.values()):
+        if not (several and self.reference.shares_statistics):
             return ()
         return self._fixed_layers or ()
 

@@ -162,6 +162,11 @@ class Reference:
         return any(layer.training for layer in self.norms.values())
 
     @property
+    def shares_statistics(self) -> bool:
+        """Whether normalisation layers treat every draw alike."""
+        return not self.is_estimating and all(len(s) == 1 for s in self.statistics.values())
+
+    @property
     def running(self) -> list[Any]:
         """What a forward pass changes, for a checkpoint."""
         counters = [layer.num_batches_tracked for layer in self.norms.values()]

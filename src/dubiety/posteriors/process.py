@@ -80,7 +80,7 @@ class Process(Posterior):
         groups, size, targets = posterior.weights.shape
         f = x.new_empty(n, len(x), groups * targets, dtype=self.predictor.network.dtype)
         for draws in budget.spans(n, _SHARED):
-            seed = int(torch.randint(2**62, (), generator=generator, device=x.device))
+            seed = randomness.next_seed(generator)
 
             def features(rows: Tensor, seed: int = seed) -> Tensor:
                 return kernel.features(rows, _WIDTH, randomness.seeded(seed, rows.device))
