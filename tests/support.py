@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 import dubiety
-from dubiety import checkpoints, likelihoods, priors
 from dubiety.data import as_data
 from dubiety.fitting import METHODS
 from dubiety.methods import MCLMC
-from dubiety.model import Model
+from dubiety.model import likelihoods, priors
+from dubiety.model.joint import Model
+from dubiety.runtime import checkpoints
 
 BRIEF = MCLMC(chains=2, warmup=160, draws=10, thinning=8)
 

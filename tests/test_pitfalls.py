@@ -15,9 +15,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dubiety
-from dubiety import BayesianRegressor, budget, metrics
+from dubiety import BayesianRegressor, metrics
 from dubiety.fitting import METHODS
 from dubiety.methods import Laplace
+from dubiety.runtime import budget
 
 
 class Largest(TorchDispatchMode):

@@ -11,13 +11,14 @@ import dubiety
 from benchmarks import harness
 from benchmarks.cases import nuts
 from benchmarks.resnet import ResNet18
-from dubiety import likelihoods, methods, optimize, priors, randomness
+from dubiety import likelihoods, methods, priors
 from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
-from dubiety.mcmc import adaptation
-from dubiety.mcmc.no_u_turn import NoUTurn
-from dubiety.model import Model
-from dubiety.sampling import starts
+from dubiety.inference import starts, training
+from dubiety.model.joint import Model
+from dubiety.runtime import randomness
+from dubiety.sampling.kernels import adaptation
+from dubiety.sampling.kernels.no_u_turn import NoUTurn
 
 CHAINS, LENGTH, DEPTH = 4, 30, 7
 
@@ -63,7 +64,7 @@ def sampling(rows: int) -> None:
     )
     host, model = build(net), build(net.cuda())
     generator, kernel, counted = randomness.seeded(0, "cuda"), NoUTurn(0.8, 2**DEPTH), []
-    start = starts.trained(model, CHAINS, optimize.Plan(400, 256), generator, abs)
+    start = starts.trained(model, CHAINS, training.Plan(400, 256), generator, abs)
 
     def counting(*arguments: object) -> object:
         point, record = kernel(*arguments)

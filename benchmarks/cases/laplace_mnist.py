@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dubiety
 from benchmarks import harness
-from dubiety.curvature.gaussian import BlockGaussian
-from dubiety.linalg.kronecker import KroneckerCovariance
+from dubiety.laplace.gaussian import BlockGaussian
+from dubiety.laplace.linalg.kronecker import KroneckerCovariance
+from dubiety.laplace.posterior import Linearised
 from dubiety.methods import Laplace
-from dubiety.posteriors import Linearised
 
 ROWS, PREDICTED = 10_240, 256
 # laplace-torch builds Jacobians for all weights, so it is timed on fewer rows, and scaled.

@@ -13,13 +13,14 @@ import torch
 from arviz_stats.base import array_stats
 
 from benchmarks import harness, uci
-from dubiety import likelihoods, optimize, priors, randomness
+from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
-from dubiety.mcmc import adaptation
-from dubiety.mcmc.no_u_turn import NoUTurn
-from dubiety.model import Model
-from dubiety.sampling import starts
+from dubiety.inference import starts, training
+from dubiety.model.joint import Model
+from dubiety.runtime import randomness
+from dubiety.sampling.kernels import adaptation
+from dubiety.sampling.kernels.no_u_turn import NoUTurn
 
 HIDDEN = 50
 # For each tree depth: chains, and the trajectories of warm-up and again of draws.
@@ -112,7 +113,7 @@ def run(options: harness.Options) -> None:
         model = Model.build(
             network, as_data((x, y), 0), likelihoods.Gaussian(), priors.Hierarchical()
         )
-        plan = optimize.Plan.for_model(model, 1)
+        plan = training.Plan.for_model(model, 1)
         for sampler in options.methods or contestants:
             sample, depth = contestants[sampler]
             chains, length = LENGTHS[name][depth]

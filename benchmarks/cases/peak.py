@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from benchmarks import harness
 from dubiety.estimators.base import dense_network
 from dubiety.network import Network
-from dubiety.network.simd import HOST
+from dubiety.network.compiled.simd import HOST
 
 LANES, CHAINS, ROUNDS, STACK = HOST.width // 4, 12, 20_000_000, 6
 NETWORKS = [([8, 30, 30, 30, 2], 1000), ([8, 30, 30, 30, 2], 10_000), ([8, 60, 60, 2], 1000)]

@@ -7,12 +7,13 @@ import torch
 from torch.nn import functional
 
 from benchmarks import harness
-from dubiety import likelihoods, priors, randomness
+from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
-from dubiety.mcmc import stochastic
-from dubiety.model import Model
+from dubiety.model.joint import Model
+from dubiety.runtime import randomness
 from dubiety.sampling import minibatch
+from dubiety.sampling.kernels import stochastic
 
 BATCH, WARMUP, STEPS = 128, 40, 500
 

@@ -15,8 +15,8 @@ from benchmarks import harness, uci
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
-from dubiety.mcmc import microcanonical
-from dubiety.model import Model
+from dubiety.model.joint import Model
+from dubiety.sampling.kernels import microcanonical
 
 CHAINS, STEPS, STEP_SIZE = 4, 160, 0.01
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import dubiety
 from benchmarks import harness
 from dubiety import metrics
-from dubiety.families import Choices
-from dubiety.predictive import Blocks, Predictive
+from dubiety.model.distributions.observation import Choices
+from dubiety.model.predictive import Blocks, Predictive
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FITS = {

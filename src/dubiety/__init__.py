@@ -3,19 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dubiety.errors import DubietyError
+from dubiety.errors import DubietyError, SamplingWarning
 
 if TYPE_CHECKING:
     from dubiety import likelihoods, methods, metrics, plots, priors
-    from dubiety.comparison import compare
-    from dubiety.conformal import calibrate
-    from dubiety.decisions import suggest
+    from dubiety.analysis.active_learning import suggest
+    from dubiety.analysis.comparison import compare
+    from dubiety.analysis.conformal import calibrate
+    from dubiety.analysis.prior_draws import sample_prior
     from dubiety.estimators import BayesianClassifier, BayesianRegressor
     from dubiety.fitting import fit
+    from dubiety.inference.posterior import Posterior
     from dubiety.loading import load
-    from dubiety.posteriors import Posterior
-    from dubiety.predictive import Predictive
-    from dubiety.prior_draws import sample_prior
+    from dubiety.model.predictive import Predictive
+    from dubiety.tables import read_table
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "DubietyError",
     "Posterior",
     "Predictive",
+    "SamplingWarning",
     "calibrate",
     "compare",
     "fit",
@@ -33,6 +35,7 @@ __all__ = [
     "metrics",
     "plots",
     "priors",
+    "read_table",
     "sample_prior",
     "suggest",
 ]
@@ -41,22 +44,24 @@ __all__ = [
 _HOMES = {
     "BayesianClassifier": "estimators",
     "BayesianRegressor": "estimators",
-    "Posterior": "posteriors",
-    "Predictive": "predictive",
-    "calibrate": "conformal",
-    "compare": "comparison",
+    "Posterior": "inference.posterior",
+    "Predictive": "model.predictive",
+    "calibrate": "analysis.conformal",
+    "compare": "analysis.comparison",
     "fit": "fitting",
     "load": "loading",
-    "sample_prior": "prior_draws",
-    "suggest": "decisions",
+    "read_table": "tables",
+    "sample_prior": "analysis.prior_draws",
+    "suggest": "analysis.active_learning",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'dubiety' has no attribute {name!r}")
-    module = import_module(f"dubiety.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
+    if name in _HOMES:
+        return getattr(import_module(f"dubiety.{_HOMES[name]}"), name)
+    if name in (*__all__, "sampling", "tables"):
+        return import_module(f"dubiety.{name}")
+    raise AttributeError(f"module 'dubiety' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -47,3 +47,7 @@ def require_positive(name: str, value: float, above: float = 0) -> None:
     """Refuse an option that is not a finite number greater than `above`."""
     if not hasattr(value, "__float__") or not above < value < float("inf"):
         raise InputError(f"{name} must be a finite number above {above}, not {value!r}.")
+
+
+class SamplingWarning(UserWarning):
+    """A sampler's run cannot be trusted."""

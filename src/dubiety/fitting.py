@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from dubiety import likelihoods, methods, priors, randomness, ranks
+from dubiety import methods
 from dubiety.data import Data, Rows, Shards, as_rows
 from dubiety.errors import InputError
-from dubiety.files import PathLike
-from dubiety.likelihoods import Continuous, Likelihood
+from dubiety.inference.identity import same_fit
+from dubiety.inference.method import Run
+from dubiety.inference.posterior import Posterior
 from dubiety.methods import MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
-from dubiety.methods.base import Run
-from dubiety.model import Model
-from dubiety.posteriors import Posterior
-from dubiety.priors import Prior
-from dubiety.progress import Progress
-from dubiety.setting import settled
+from dubiety.model import likelihoods, priors
+from dubiety.model.joint import Model
+from dubiety.model.likelihoods import Continuous, Likelihood
+from dubiety.model.priors import Prior
+from dubiety.runtime import randomness, ranks
+from dubiety.runtime.files import PathLike
+from dubiety.runtime.progress import Progress
 
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
@@ -84,7 +86,7 @@ def fit(
     with torch.inference_mode(False), torch.no_grad(), ranks.joined(distributed) as team:
         seed = team.first(seed)
         observed = as_rows(data, seed, team)
-        with settled(model, observed, options, seed, team, checkpoint, checkpoint_seconds) as net:
+        with same_fit(model, observed, options, seed, team, checkpoint, checkpoint_seconds) as net:
             random = parameters if pretrained else "all"
             joint = Model.build(net, observed, family, rule, random, pretrained)
             generator = randomness.seeded(seed, joint.network.device)

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from dubiety import storage
 from dubiety.errors import InputError, InputTypeError
 from dubiety.estimators import SavedEstimator
-from dubiety.files import PathLike
-from dubiety.posteriors.base import SavedPosterior
+from dubiety.inference.posterior import SavedPosterior
+from dubiety.runtime import storage
+from dubiety.runtime.files import PathLike
 
 
 def load(path: PathLike, model: nn.Module | None = None, *, device: str = "cpu") -> Any:

@@ -8,8 +8,8 @@ from support import BRIEF
 
 import dubiety
 from dubiety import BayesianClassifier, BayesianRegressor, DubietyError, metrics
-from dubiety.estimators import evaluation, inspection
-from dubiety.estimators.target import Target
+from dubiety.analysis import cross_validation, inspection
+from dubiety.estimators.target_transform import TransformedTarget
 from dubiety.tables.encode import Encoder
 
 
@@ -137,7 +137,7 @@ def test_a_skewed_target_with_zeros():
 
 def test_an_outlier_does_not_make_a_target_skewed():
     y = np.random.default_rng(0).normal(50, 5, 200)
-    assert Target.of(np.append(y, 300)).logs is None
+    assert TransformedTarget.of(np.append(y, 300)).logs is None
 
 
 @pytest.mark.parametrize(
@@ -169,16 +169,16 @@ def test_too_many_categories_are_refused():
 def test_cross_validation_never_scores_a_fitted_row():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(60, 30)), rng.normal(size=60)
-    found = evaluation.cross_validate(BayesianRegressor("map", 30, "quick"), x, y, folds=3)
+    found = cross_validation.cross_validate(BayesianRegressor("map", 30, "quick"), x, y, folds=3)
     assert sorted(found.y) == sorted(y)
     assert all(scores["rmse"] > 0.85 * y.std() for scores in found.scores().values())
 
 
 def test_a_class_seen_once_is_never_held_out():
     y = np.array(["a"] * 20 + ["b"] * 2 + ["c"])
-    folds = evaluation.held_out(y, True, 5, 0)
+    folds = cross_validation.held_out(y, True, 5, 0)
     assert sorted(np.concatenate(folds)) == list(range(22))
     assert all(set(np.delete(y, fold)) == set(y) for fold in folds)
     x = np.arange(23.0)[:, None]
-    found = evaluation.cross_validate(BayesianClassifier("map", 2, "quick"), x, y, folds=1)
+    found = cross_validation.cross_validate(BayesianClassifier("map", 2, "quick"), x, y, folds=1)
     assert found.scores()["no inputs"]["accuracy"] == (found.y == "a").mean()

@@ -2,17 +2,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
+from dubiety.priors import Hierarchical
 
 import dubiety
 from dubiety import BayesianClassifier, BayesianRegressor, metrics
+from dubiety.analysis import inspection
 from dubiety.data import Data
-from dubiety.estimators import blend, inspection, thorough
+from dubiety.estimators import thorough
 from dubiety.estimators.base import dense_network
 from dubiety.estimators.design import Design
-from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.methods import MAP
-from dubiety.model import Model
-from dubiety.priors import Hierarchical
+from dubiety.model.joint import Model
+from dubiety.sampling import blend
 from dubiety.tables.encode import Encoder
 from dubiety.tables.knots import Knotted
 

@@ -10,8 +10,9 @@ from scipy import special
 from support import mlp
 from torch import nn
 
-from dubiety import vectormath
-from dubiety.network import Network, simd
+from dubiety.network import Network
+from dubiety.network.compiled import simd
+from dubiety.runtime import vectormath
 
 
 def both_paths(net, x, stack, parameters="all"):

@@ -3,7 +3,7 @@ import torch
 
 from dubiety.network.trace import DenseLayer
 from dubiety.processes import activations, evidence
-from dubiety.processes.kernel import Kernel, LayerVariances
+from dubiety.processes.kernel import LayerVariances, NNGPKernel
 
 NAMES = ["relu", "erf", "tanh", "gelu", "sigmoid", "elu", "sin"]
 
@@ -29,7 +29,7 @@ def test_moments_equal_a_double_integral(name, correlation):
 def test_the_kernel_is_positive_and_agrees_with_its_diagonal(name):
     variances = LayerVariances(*torch.tensor([[1, 3], [2, 1.5]]).double(), torch.ones(3).double())
     kernel, x = (
-        Kernel((layer(name), layer(name), layer(None)), variances),
+        NNGPKernel((layer(name), layer(name), layer(None)), variances),
         torch.randn(150, 2).double(),
     )
     matrix = kernel(x, x)
@@ -42,7 +42,7 @@ def test_the_evidences_gradient_is_right(name):
     x, y = torch.randn(7, 2).double(), torch.randn(2, 7, 3).double()
 
     def value(v):
-        kernel = Kernel(
+        kernel = NNGPKernel(
             (layer(name), layer(name), layer(None)), LayerVariances(v[:2], v[2:4], v[4:7])
         )
         return evidence.log_evidence(kernel(x, x), v[7:], y)
@@ -54,5 +54,5 @@ def test_the_evidences_gradient_is_right(name):
 def test_a_row_of_zeros_without_a_bias_has_a_finite_gradient(name):
     x, v = torch.tensor([[0.0], [1.0]]).double(), torch.ones(3).double().requires_grad_()
     variances = LayerVariances(v[:1], v[1:2], v[2] * torch.tensor([0.0, 1.0]).double())
-    Kernel((layer(name), layer(None)), variances)(x, x).sum().backward()
+    NNGPKernel((layer(name), layer(None)), variances)(x, x).sum().backward()
     assert v.grad.isfinite().all()

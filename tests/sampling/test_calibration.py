@@ -9,11 +9,11 @@ import torch
 from scipy import stats
 from support import mlp, model_of
 
-from dubiety import randomness
-from dubiety.mcmc import adaptation
-from dubiety.mcmc.hamiltonian import Metropolis
-from dubiety.mcmc.no_u_turn import NoUTurn
-from dubiety.sampling import ancestral
+from dubiety.model.priors import draws
+from dubiety.runtime import randomness
+from dubiety.sampling.kernels import adaptation
+from dubiety.sampling.kernels.hamiltonian import Metropolis
+from dubiety.sampling.kernels.no_u_turn import NoUTurn
 
 TRIALS, DRAWS = 200, 19
 
@@ -29,7 +29,7 @@ class Trials:
         self.y = family.loc + family.scale * randomness.normal(family.loc, generator)
 
     def prior_draws(self, generator):
-        weights = ancestral.draw(self.model.prior, TRIALS, self.model.network.weights, generator)
+        weights = draws.draw(self.model.prior, TRIALS, self.model.network.weights, generator)
         return torch.cat([weights, -1 + 0.5 * randomness.normal(weights[:, :1], generator)], 1)
 
     def family(self, states, x):

@@ -7,9 +7,9 @@ from support import LinearProblem, mlp, model_of, sine
 
 import dubiety
 from dubiety import likelihoods
-from dubiety.mcmc.target import Chains
 from dubiety.methods import HMC
 from dubiety.sampling.diagnostics import Diagnostics, SamplingWarning
+from dubiety.sampling.kernels.density import Chains
 
 
 def judged(draws, local=False, divergent=0.0):

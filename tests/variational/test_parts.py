@@ -9,14 +9,15 @@ from torch import nn
 from torch.distributions import MultivariateNormal
 from torch.utils.checkpoint import checkpoint
 
-from dubiety import likelihoods, priors, randomness
-from dubiety.likelihoods.base import differentiate
+from dubiety import likelihoods, priors
+from dubiety.model.likelihoods.base import differentiate
 from dubiety.network import Layout, Network
-from dubiety.network.local import Local
-from dubiety.network.moments import Moments
+from dubiety.network.compiled.moments import Moments
+from dubiety.network.local_reparameterisation import Local
+from dubiety.runtime import randomness
+from dubiety.runtime.fast_normals import NormalPool
 from dubiety.variational import concrete, filtering
-from dubiety.variational.estimators import Analytic, Graves, LocallySampled, Sampled
-from dubiety.variational.noise import Noise
+from dubiety.variational.gradients import Analytic, Graves, LocallySampled, Sampled
 from dubiety.variational.normal import VariationalNormal
 from dubiety.variational.objectives import Tempered, Tilted
 
@@ -40,7 +41,7 @@ def test_a_normal_agrees_with_its_dense_form(kind):
 
 
 def test_pooled_noise_is_standard_and_independent_between_steps():
-    noise = Noise(torch.zeros(1), randomness.seeded(0))
+    noise = NormalPool(torch.zeros(1), randomness.seeded(0))
     draws = torch.stack([noise(4) for _ in range(4000)])
     neighbours = torch.cat([draws[1:], draws[:-1]], 1)
     assert (neighbours.T.cov() - torch.eye(8)).abs().max() < 0.08
@@ -111,7 +112,7 @@ def test_the_estimators_agree_on_a_minibatch():
     model, checkpointed = flat_model(net), flat_model(Checkpointed(*net))
     mean = torch.cat([model.network.weights, torch.zeros(1)])
     scale, batch = torch.full_like(mean, 0.3), model.data[:12]
-    scale[-1], noise = 0.05, Noise(mean, randomness.seeded(0))
+    scale[-1], noise = 0.05, NormalPool(mean, randomness.seeded(0))
     exact = torch.cat(Analytic(model)(model, mean, scale, batch))
     sampled = torch.cat(Sampled(20_000, noise)(model, mean, scale, batch))
     assert (sampled - exact).norm() < 0.02 * exact.norm()
@@ -127,7 +128,9 @@ def test_graves_sums_the_squares_of_row_gradients():
     batch, scale = model.data[:12], torch.full_like(mean, 1e-4)
     rows = torch.cat([model.gradient(mean[None], batch[n : n + 1]) / 24 for n in range(12)])
     tempered = model.using(likelihood=Tempered(model.likelihood, 0.5))
-    by_scale = Graves(10_000, Noise(mean, randomness.seeded(0)))(tempered, mean, scale, batch)[1]
+    by_scale = Graves(10_000, NormalPool(mean, randomness.seeded(0)))(tempered, mean, scale, batch)[
+        1
+    ]
     expected = -2 * 2 * rows.square().sum(0) * 1e-8
     torch.testing.assert_close(by_scale[:-1], expected[:-1], rtol=0.08, atol=0)
 

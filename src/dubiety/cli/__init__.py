@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dubiety.cli.options import inference, labelling, reading, running, scripting, taking
+from dubiety.cli.options import inference, labelling, reading, running, scripting, with_options
 from dubiety.errors import DubietyError
 
 app = typer.Typer(
@@ -53,7 +53,7 @@ def demo(
 
 
 @app.command()
-@taking(labelling, inference, reading, running, scripting)
+@with_options(labelling, inference, reading, running, scripting)
 def fit(
     table: Table,
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
@@ -69,7 +69,7 @@ def fit(
 
 
 @app.command()
-@taking(reading, running, scripting)
+@with_options(reading, running, scripting)
 def predict(
     model: Model,
     table: Table,
@@ -96,7 +96,7 @@ def predict(
 
 
 @app.command()
-@taking(labelling, inference, reading, running, scripting)
+@with_options(labelling, inference, reading, running, scripting)
 def evaluate(
     files: Subject, folds: Folds = None, test: Test = None, level: Level = 0.9, **shared: Any
 ) -> None:
@@ -107,7 +107,7 @@ def evaluate(
 
 
 @app.command()
-@taking(labelling, inference, reading, running, scripting)
+@with_options(labelling, inference, reading, running, scripting)
 def report(
     files: Subject,
     output: Page = Path("report.html"),
@@ -123,7 +123,7 @@ def report(
 
 
 @app.command()
-@taking(labelling, reading, running, scripting)
+@with_options(labelling, reading, running, scripting)
 def compare(
     table: Table,
     method: Annotated[list[str] | None, typer.Option(help="A method to try; repeatable.")] = None,
@@ -139,7 +139,7 @@ def compare(
 
 
 @app.command()
-@taking(reading, running, scripting)
+@with_options(reading, running, scripting)
 def suggest(
     model: Model,
     table: Table,

@@ -5,13 +5,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from dubiety.cli import output, sources
-from dubiety.cli.sources import Labelled
+from dubiety.analysis import cross_validation
+from dubiety.analysis.cross_validation import Evaluation, cross_validate, score_on
+from dubiety.analysis.report.verdict import Verdict
+from dubiety.cli import inputs, output
+from dubiety.cli.inputs import Labelled
 from dubiety.errors import InputError
-from dubiety.estimators import BayesianEstimator, evaluation
-from dubiety.estimators.evaluation import Evaluation, cross_validate, score_on
-from dubiety.files import replacing
-from dubiety.report.verdict import Verdict
+from dubiety.estimators import BayesianEstimator
+from dubiety.runtime.files import replacing
 
 # What `compare` tries if it is not told: methods and hidden layers. The last is a linear model.
 _RIVALS = [("mclmc", ""), ("ensemble", ""), ("laplace", ""), ("laplace", "none")]
@@ -29,8 +30,8 @@ def fit(table: Path, path: Path, checkpoint: Path | None, shared: dict[str, Any]
     output.check(path, table)
     if checkpoint and checkpoint.resolve() == path.resolve():
         raise InputError("--checkpoint needs a file of its own, apart from the model.")
-    data = sources.for_fitting(table, shared)
-    model = sources.new_model(data, shared).fit(data.X, data.y, checkpoint=checkpoint)
+    data = inputs.for_fitting(table, shared)
+    model = inputs.new_model(data, shared).fit(data.X, data.y, checkpoint=checkpoint)
     model.save(path)
     if checkpoint:
         checkpoint.unlink()
@@ -70,7 +71,7 @@ def report(
     level: float,
     shared: dict[str, Any],
 ) -> None:
-    from dubiety.report.page import Report  # Matplotlib is slow to import
+    from dubiety.analysis.report.page import Report  # Matplotlib is slow to import
 
     output.check(path, *files, test)
     output.check_level(level)
@@ -90,15 +91,15 @@ def report(
 
 
 def compare(table: Path, methods: list[str], sizes: list[str], shared: dict[str, Any]) -> None:
-    data = sources.for_fitting(table, shared)
+    data = inputs.for_fitting(table, shared)
     pairs = list(product(methods or ["laplace"], sizes or [""])) if methods or sizes else _RIVALS
     models = {
-        method + f"/{hidden}" * bool(hidden): sources.new_model(
+        method + f"/{hidden}" * bool(hidden): inputs.new_model(
             data, shared | {"method": method, "hidden": hidden}
         )
         for method, hidden in pairs
     }
-    found = evaluation.compare(models, data.X, data.y, shared.get("seed", 0))
+    found = cross_validation.compare(models, data.X, data.y, shared.get("seed", 0))
     figures = found.table.dropna(axis=1, how="all").astype(float).to_dict("index")
     if shared.get("json"):
         results = {"best": found.best, "candidates": figures, "remarks": found.notes}
@@ -123,14 +124,14 @@ class _Study:
         if len(files) > 2 or (test and (len(files) == 2 or folds is not None)):
             raise InputError("Give MODEL TABLE, or TABLE --target COLUMN with --folds or --test.")
         if len(files) == 2:
-            return cls._of_model(sources.load_model(files[0], shared), files[1], folds, shared)
-        data = sources.for_fitting(files[0], shared)
-        model = sources.new_model(data, shared)
+            return cls._of_model(inputs.load_model(files[0], shared), files[1], folds, shared)
+        data = inputs.for_fitting(files[0], shared)
+        model = inputs.new_model(data, shared)
         if test is None:
             found = cross_validate(model, data.X, data.y, folds, shared.get("seed", 0))
             return cls(data, found.model, found)
-        new = sources.for_model(test, model.fit(data.X, data.y), shared)
-        if sources.seen_share(model, new.X) > sources.SEEN:
+        new = inputs.for_model(test, model.fit(data.X, data.y), shared)
+        if inputs.seen_share(model, new.X) > inputs.SEEN:
             raise InputError(f"{test} repeats rows of {files[0]}. Leave out --test to use folds.")
         data.notes.extend(f"{test.name}: {note}" for note in new.notes)
         return cls(data, model, score_on(model, new.X, new.y, (data.X, data.y)))
@@ -145,15 +146,15 @@ class _Study:
             raise InputError(
                 f"--{changed[0]} is fixed by the model. To change it, give only a table."
             )
-        data = sources.for_model(table, model, shared)
-        seen = sources.seen_share(model, data.X)
-        if seen <= sources.SEEN and folds is None:
+        data = inputs.for_model(table, model, shared)
+        seen = inputs.seen_share(model, data.X)
+        if seen <= inputs.SEEN and folds is None:
             if seen > 0.02:
                 data.notes.append(f"About {seen:.0%} of the rows match ones that were fitted.")
             return cls(data, model, score_on(model, data.X, data.y))
         data.notes.append(
-            "The model was fitted to these rows, so " * (seen > sources.SEEN)
-            + ("the" if seen > sources.SEEN else "The")
+            "The model was fitted to these rows, so " * (seen > inputs.SEEN)
+            + ("the" if seen > inputs.SEEN else "The")
             + " scores come from fitting it again without some of them."
         )
         return cls(data, model, cross_validate(model, data.X, data.y, folds, shared.get("seed", 0)))

@@ -64,7 +64,7 @@ def scripting(
     """The form of the output."""
 
 
-def taking(*groups: Callable[..., None]) -> Callable[[Any], Any]:
+def with_options(*groups: Callable[..., None]) -> Callable[[Any], Any]:
     """Give a command, through its ``**shared``, the options of `groups`."""
 
     def extend(command: Any) -> Any:

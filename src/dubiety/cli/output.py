@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import pandas as pd
 
 from dubiety.errors import FileError, InputError, MissingFileError
-from dubiety.files import replacing
+from dubiety.runtime.files import replacing
 from dubiety.tables import write
 
 

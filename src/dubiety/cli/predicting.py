@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dubiety import budget, conformal, decisions
-from dubiety.cli import output, sources
+from dubiety.analysis import active_learning, conformal
+from dubiety.cli import inputs, output
 from dubiety.errors import InputError
 from dubiety.estimators import BayesianClassifier, BayesianEstimator
-from dubiety.predictive import Predictive
+from dubiety.model.predictive import Predictive
+from dubiety.runtime import budget
 from dubiety.tables import cells
-from dubiety.tables.spelling import Spelling
+from dubiety.tables.conventions import Spelling
 
 # Rows at a time, so that a mixture's components are kept and not made again for each result.
 _ROWS, _CELLS = 8192, 2_000_000
@@ -41,17 +42,17 @@ def predict(
 ) -> None:
     output.check(path, model_path, table, held_out)
     output.check_level(wanted.level)
-    model = sources.load_model(model_path, shared)
+    model = inputs.load_model(model_path, shared)
     if (thresholds := wanted.above + wanted.below) and isinstance(model, BayesianClassifier):
         raise InputError("--above and --below are for numbers, and this model predicts classes.")
     if not all(map(math.isfinite, thresholds)):
         raise InputError("--above and --below need finite numbers.")
     if held_out:
-        data = sources.for_model(held_out, model, shared)
-        if sources.seen_share(model, data.X) > sources.SEEN:
+        data = inputs.for_model(held_out, model, shared)
+        if inputs.seen_share(model, data.X) > inputs.SEEN:
             raise InputError(f"The model was fitted to rows of {held_out}. Calibrate on new ones.")
         wanted = replace(wanted, calibrated=conformal.calibrate(model, data.X, data.y))
-    reader, flagged = sources.reader_for(shared, model), 0
+    reader, flagged = inputs.reader_for(shared, model), 0
 
     def results() -> Iterator[pd.DataFrame]:
         nonlocal flagged
@@ -78,8 +79,8 @@ def suggest(
     shared: dict[str, Any],
 ) -> None:
     output.check(path, model_path, table)
-    model = sources.load_model(model_path, shared)
-    reader, encoder = sources.reader_for(shared, model), model.encoder_
+    model = inputs.load_model(model_path, shared)
+    reader, encoder = inputs.reader_for(shared, model), model.encoder_
     pool = reader.read(table)
     spelling, name = Spelling.of(pool, encoder.spelling), encoder.origin.get("target")
     if name and (target := cells.find(name, pool.columns)):
@@ -87,7 +88,7 @@ def suggest(
         if 0 < unlabelled.sum() < len(pool):
             pool = pool[unlabelled]
             reader.notes.append(f"Chose among the {len(pool):,} rows without a value for {name!r}.")
-    chosen = pool.iloc[decisions.suggest(model, pool, count, goal=goal, best=best)]
+    chosen = pool.iloc[active_learning.suggest(model, pool, count, goal=goal, best=best)]
     result = pd.concat(_extended(model, chosen, spelling, Wanted(0.9, [], [])))
     order = pd.DataFrame({"rank": range(1, count + 1), "row": chosen.index + 1}, chosen.index)
     order.columns = [f"suggested_{name}" if name in result else name for name in order]

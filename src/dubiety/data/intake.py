@@ -8,13 +8,13 @@ import torch
 from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset
 
-from dubiety import randomness
 from dubiety.data import sources
 from dubiety.data.rows import Change, Data, Rows, joined
 from dubiety.data.shards import Shards
 from dubiety.data.sources import Indexed, Iterated
 from dubiety.data.stream import survey
-from dubiety.ranks import ALONE, Ranks
+from dubiety.runtime import randomness
+from dubiety.runtime.ranks import ALONE, Ranks
 
 # Rows derived from ones in memory stay there, up to this size.
 _DERIVED_BYTES = 1 << 30
@@ -68,7 +68,7 @@ def _loaded(loader: DataLoader[Any], seed: int, ranks: Ranks) -> Rows:
     elif isinstance(sampler, loading.WeightedRandomSampler):  # one draw would repeat and miss rows
         indices = sampler.weights.nonzero()[:, 0].tolist()
     else:
-        with randomness.borrowed(seed):
+        with randomness.global_seed(seed):
             indices = list(sampler)
     if type(dataset) is loading.TensorDataset and loader.collate_fn is loading.default_collate:
         held = sources.parsed(dataset.tensors)  # these are in memory already

@@ -9,10 +9,10 @@ from itertools import islice, pairwise
 import torch
 from torch import Tensor
 
-from dubiety import budget, randomness
 from dubiety.data.inputs import Inputs, describe, each, parts, take
 from dubiety.errors import InputError
-from dubiety.ranks import ALONE, Ranks
+from dubiety.runtime import budget, randomness
+from dubiety.runtime.ranks import ALONE, Ranks
 
 Change = Callable[["Data"], "Data"]
 

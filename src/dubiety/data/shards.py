@@ -9,7 +9,7 @@ from torch import Tensor
 from dubiety.data.rows import Change, Data, Rows, joined
 from dubiety.data.stream import WINDOW_ROWS
 from dubiety.errors import InputError
-from dubiety.ranks import Ranks
+from dubiety.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from dubiety import budget
 from dubiety.data.inputs import as_inputs, checked, column_names, count, each
 from dubiety.data.rows import Data
 from dubiety.errors import BudgetError, InputError, InputTypeError
-from dubiety.files import refusing
+from dubiety.runtime import budget
+from dubiety.runtime.files import refusing
 
 # Gives every row once: in the usual order, or, with a generator, in as random a one as it can.
 Source = Callable[[torch.Generator | None], Iterator[Data]]

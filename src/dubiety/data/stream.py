@@ -7,10 +7,10 @@ from itertools import chain, count, islice
 
 import torch
 
-from dubiety import randomness
 from dubiety.data.rows import Change, Data, Rows, joined
 from dubiety.data.sources import Iterated, Listed, Source, Spool
 from dubiety.errors import InputError
+from dubiety.runtime import randomness
 
 # A window closes at so many rows or, once it has the fewest, at so many bytes. The sample is at
 # most twice as large.
@@ -70,7 +70,7 @@ def windows(batches: Iterator[Data], seed: int) -> Iterator[list[Data]]:
     """Runs of `batches`, joined where their shapes allow."""
     for number in count():
         held, rows, size = [], 0, 0
-        with randomness.all_borrowed(int(seed) + number):
+        with randomness.all_global_seeds(int(seed) + number):
             for batch in batches:
                 held.append(batch.to(batch.y.device))  # a source may fill one buffer again
                 rows, size = rows + len(batch), size + batch.nbytes

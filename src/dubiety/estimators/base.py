@@ -13,15 +13,16 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import nn
 
-from dubiety import budget, fitting, randomness, storage
+from dubiety import fitting
 from dubiety.errors import InputError, require_count
-from dubiety.estimators import selection, thorough
-from dubiety.estimators.validation import NotFittedError, as_device, as_frame, as_targets, has_names
-from dubiety.files import PathLike
-from dubiety.likelihoods import Likelihood
+from dubiety.estimators import selection, thorough, validation
+from dubiety.estimators.validation import NotFittedError, as_device, as_frame, as_targets
+from dubiety.inference.posterior import Posterior, SavedPosterior
 from dubiety.methods import Method
-from dubiety.posteriors.base import Posterior, SavedPosterior
-from dubiety.predictive import Predictive
+from dubiety.model.likelihoods import Likelihood
+from dubiety.model.predictive import Predictive
+from dubiety.runtime import budget, randomness, storage
+from dubiety.runtime.files import PathLike
 from dubiety.tables.encode import Encoder
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU, "silu": nn.SiLU}
@@ -92,7 +93,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         `checkpoint` is as for `dubiety.fit`.
         """
         frame, device = as_frame(X), as_device(self.device)
-        targets = as_targets(y, len(frame))
+        targets = as_targets(y, X)
         if len(frame) == 1:
             raise InputError("Only 1 sample was given; error bars need at least two rows.")
         task = self._task(targets, fitting.resolve_method(self.method))
@@ -127,7 +128,7 @@ class BayesianEstimator(BaseEstimator, ABC):
             network = build(widths, activation)
             posterior = fitting.fit(network, (x, task.y), task.likelihood, **options)
         posterior.notes |= notes
-        names = list(frame.columns) if has_names(X) else None
+        names = validation.names_of(X)
         self._adopt(
             Fitted(encoder, names, frame.shape[1], widths, activation, task.state), posterior
         )
@@ -155,15 +156,8 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     def frame(self, X: Any) -> pd.DataFrame:
         """`X` as a frame whose columns have the names that the fit used."""
-        fitted, frame = self._fitted(), as_frame(X)
-        if fitted.names is None or not has_names(X):
-            if frame.shape[1] != fitted.columns:
-                raise InputError(
-                    f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
-                    f"{fitted.columns} features as input."
-                )
-            frame = frame.set_axis(fitted.names or [f"x{i}" for i in range(fitted.columns)], axis=1)
-        return frame
+        fitted = self._fitted()
+        return validation.matched(X, fitted.names, fitted.columns, type(self).__name__)
 
     def summary(self) -> str:
         """What was fitted, and how each column was read."""
@@ -183,7 +177,7 @@ class BayesianEstimator(BaseEstimator, ABC):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        validation.declare_inputs(tags.input_tags)
         return tags
 
     def _adopt(self, fitted: "Fitted", posterior: Any) -> None:
@@ -235,14 +229,13 @@ def dense_network(widths: Sequence[int], activation: str, seed: int = 0) -> nn.S
     weights = sum(a * b for a, b in pairwise(widths))
     budget.require(4 * weights, "The network", "Use narrower hidden layers.")
     layers: list[nn.Module] = []
-    with randomness.borrowed(seed):
+    with randomness.global_seed(seed):
         for inputs, units in pairwise(widths):
             linear = nn.Linear(inputs, units, device="cpu", dtype=torch.float32)
             layers += [linear, _ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
 
 
-@storage.storable
 @dataclass(frozen=True)
 class Fitted:
     """What an estimator learns, besides its posterior."""
@@ -255,7 +248,6 @@ class Fitted:
     target: dict[str, Any]
 
 
-@storage.storable
 @dataclass(frozen=True)
 class SavedEstimator:
     """An estimator, as a model file holds it."""

@@ -11,10 +11,10 @@ from torch import Tensor
 from dubiety.errors import InputError
 from dubiety.estimators.base import BayesianEstimator, Fitted, Task
 from dubiety.estimators.validation import as_refusals
-from dubiety.families import Choices
-from dubiety.likelihoods import Categorical
 from dubiety.methods import MCLMC, Method
-from dubiety.predictive import Predictive
+from dubiety.model.distributions.observation import Choices
+from dubiety.model.likelihoods import Categorical
+from dubiety.model.predictive import Predictive
 
 MAX_CLASSES = 1000
 # The share of the draws' spread in log-odds that the default method keeps. The posterior of a

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dubiety import fitting, storage
-from dubiety.likelihoods import Continuous, Likelihood
+from dubiety import fitting
+from dubiety.inference.samples import Samples
+from dubiety.model.likelihoods import Continuous, Likelihood
+from dubiety.model.priors import Hierarchical, Prior
+from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.model.standardisation import Affine, Units
 from dubiety.network import Layout
-from dubiety.posteriors import Samples
-from dubiety.priors import Hierarchical, Prior
-from dubiety.priors.hierarchical import GroupDensity
+from dubiety.runtime import storage
 from dubiety.tables.encode import Encoder
 from dubiety.tables.knots import Knotted
-from dubiety.units import Affine, Units
 
 # The prior variance of a knot's weights, as a share of that of its column's own.
 _KNOT_VARIANCE = 0.03

@@ -8,11 +8,11 @@ from sklearn.utils import check_array
 from torch import Tensor
 
 from dubiety.estimators.base import BayesianEstimator, Task
-from dubiety.estimators.target import Target
+from dubiety.estimators.target_transform import TransformedTarget
 from dubiety.estimators.validation import as_refusals
-from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.methods import Method
-from dubiety.predictive import Predictive
+from dubiety.model.likelihoods import Gaussian, Heteroscedastic, StudentT
+from dubiety.model.predictive import Predictive
 
 _NOISE = {
     "gaussian": Gaussian(),
@@ -57,7 +57,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         with as_refusals():
             y = check_array(y, dtype=float, ensure_2d=False, ensure_all_finite=False)
         noise = method.table_noise if method else "robust"
-        target = Target.of(y)
+        target = TransformedTarget.of(y)
         # Heavy tails would fit a spike to the zeros, and call every other row an outlier.
         spikes = target.logs is not None and (y == 0).mean() > 0.1
         likelihood = _NOISE["heteroscedastic" if spikes and noise == "robust" else noise]

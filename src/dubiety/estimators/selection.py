@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from dubiety import fitting
-from dubiety.likelihoods import Continuous, Gaussian, Likelihood
-from dubiety.methods.laplace import Laplace
+from dubiety.laplace.method import Laplace
+from dubiety.model.likelihoods import Continuous, Gaussian, Likelihood
 
 # Hidden widths, from the largest network to none at all.
 CANDIDATES = ((30, 30, 30), (16, 16), (32,), (16,), (8,), (4,), ())

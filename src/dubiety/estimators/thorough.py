@@ -12,13 +12,13 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from dubiety.estimators.blend import Blend
 from dubiety.estimators.design import Design
-from dubiety.files import PathLike
 from dubiety.fitting import SAMPLING_WORK
-from dubiety.likelihoods import Continuous, Likelihood
-from dubiety.methods.mclmc import usual_steps
-from dubiety.posteriors import Samples
+from dubiety.inference.samples import Samples
+from dubiety.model.likelihoods import Continuous, Likelihood
+from dubiety.runtime.files import PathLike
+from dubiety.sampling.blend import Blend
+from dubiety.sampling.mclmc import usual_steps
 from dubiety.tables.columns import Number
 from dubiety.tables.encode import Encoder
 from dubiety.tables.knots import Knotted

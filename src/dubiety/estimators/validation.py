@@ -57,21 +57,45 @@ def as_frame(x: Any) -> pd.DataFrame:
     return x
 
 
-def as_targets(y: Any, rows: int) -> np.ndarray:
-    """Targets with one row for each of X's, none missing."""
+def names_of(x: Any) -> list[str] | None:
+    """The names by which later columns are matched, if `x` has any."""
+    return list(as_frame(x).columns) if has_names(x) else None
+
+
+def matched(x: Any, names: list[str] | None, columns: int, estimator: str) -> pd.DataFrame:
+    """`x` as a frame whose columns are called what they were in a fit of so many `columns`."""
+    frame = as_frame(x)
+    if names is not None and has_names(x):
+        return frame
+    if frame.shape[1] != columns:
+        raise InputError(
+            f"X has {frame.shape[1]} features, but {estimator} is expecting {columns} features "
+            "as input."
+        )
+    return frame.set_axis(names or [f"x{i}" for i in range(columns)], axis=1)
+
+
+def declare_inputs(tags: Any) -> None:
+    """Tell scikit-learn what `as_frame` takes."""
+    tags.allow_nan = True
+
+
+def as_targets(y: Any, x: Any, name: str = "y") -> np.ndarray:
+    """Values with one row for each of those of `x`, none missing."""
+    rows = len(as_frame(x))
     if y is None:
         raise InputError("The estimator requires y to be passed, but the target y is None.")
     with as_refusals():
         targets = np.asarray(y)
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
         raise InputError(
-            f"y must have a value or a row for each row of X, not shape {targets.shape}."
+            f"{name} must have a value or a row for each row of X, not shape {targets.shape}."
         )
     if len(targets) != rows:
-        raise InputError(f"X has {rows} rows, but y has {len(targets)}.")
+        raise InputError(f"X has {rows} rows, but {name} has {len(targets)}.")
     if (missing := pd.isna(np.asarray(y, object) if targets.dtype.kind == "U" else targets)).any():
         row = np.argwhere(missing)[0, 0]
-        raise InputError(f"y holds NaN (a missing value) at row {row}, counting from 0.")
+        raise InputError(f"{name} holds NaN (a missing value) at row {row}, counting from 0.")
     return targets
 
 

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from dubiety import budget, data, randomness
+from dubiety import data
 from dubiety.data import Inputs
-from dubiety.network.layers import entered
+from dubiety.network.jacobians.layers import entered
 from dubiety.network.network import Network
 from dubiety.network.reference import Reference
+from dubiety.runtime import budget, randomness
 
 _KINDS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _SIGNATURES = {f: inspect.signature(f) for f in (getattr(functional, k) for k in _KINDS.split())}
@@ -105,7 +106,7 @@ def dropping(network: Network, *, shared: bool = False) -> Network:
 
 def has_dropout(network: Network) -> bool:
     """Whether anything is dropped."""
-    with randomness.borrowed(0, network.device):
+    with randomness.global_seed(0, network.device):
         before = randomness.shared(network.device).get_state()
         dropping(network).forward(network.weights[None], network.example)
         return not torch.equal(before, randomness.shared(network.device).get_state())
@@ -132,7 +133,7 @@ def functions(
     for seed in seeds:
         parts = []
         for block in blocks:
-            with randomness.borrowed(seed, network.device):
+            with randomness.global_seed(seed, network.device):
                 parts.append(view.forward(weights[None], block))
         outputs.append(torch.cat(parts, 1))
     return torch.cat(outputs)

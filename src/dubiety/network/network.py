@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubiety import budget, data, randomness
+from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
-from dubiety.network import fixed, probing
+from dubiety.network import frozen_layers, probing
 from dubiety.network.batched import Batched
-from dubiety.network.dense import Dense, supports
+from dubiety.network.compiled.dense import Dense, supports
 from dubiety.network.layout import Layout, matching
 from dubiety.network.probing import Pullback
 from dubiety.network.trace import DenseLayer, Structure, trace
+from dubiety.runtime import budget, randomness
 
 # Beyond this many weights, BLAS overtakes the kernel.
 _KERNEL_WEIGHTS = 150_000
@@ -128,7 +129,7 @@ class Network:
         """What the fixed layers hand to `head`."""
         assert self._split is not None
         name, head = self._split
-        return fixed.features(self.reference, name, x).to(data.parts(head.example)[0].dtype)
+        return frozen_layers.features(self.reference, name, x).to(data.parts(head.example)[0].dtype)
 
     def assign(self, weights: Tensor) -> None:
         """Make `weights` ``(D,)`` the ones that the private module holds."""
@@ -175,7 +176,7 @@ class Network:
 
         return data.each(convert, x, self.example)
 
-    def taking(self, x: Inputs) -> "Network":
+    def adapted_to(self, x: Inputs) -> "Network":
         """This network for inputs like `x`, such as longer sequences. Other kinds are refused."""
         given, known = data.describe(x), data.describe(self.example)
         if given == known:
@@ -199,7 +200,7 @@ class Network:
         if self._dense:
             return self._dense.rows_at_once(stack)
         size = self.values_per_row * self.dtype.itemsize
-        usual, most = (budget.roomy(n, self.device) for n in (_GRAPH_BYTES, _MOST_GRAPH_BYTES))
+        usual, most = (budget.for_device(n, self.device) for n in (_GRAPH_BYTES, _MOST_GRAPH_BYTES))
         return max(2, usual // (stack * size), min(_FEWEST_ROWS, most // size))
 
     @property
@@ -208,7 +209,7 @@ class Network:
         if self._dense:
             return self._dense.rows_at_once(1)
         size = 4 * self.structure.widest * self.dtype.itemsize
-        return max(2, budget.roomy(_GRAPH_BYTES, self.device) // size)
+        return max(2, budget.for_device(_GRAPH_BYTES, self.device) // size)
 
     def forward(self, weights: Tensor, x: Inputs) -> Tensor:
         """Outputs ``(S, N, O)``."""
@@ -221,11 +222,11 @@ class Network:
         if self._dense and isinstance(x, Tensor):
             dense, rows = self._dense, x.flatten(1)
             return lambda weights: dense.forward(self._with_fixed(weights), rows)
-        each = fixed.Reuse(self._reusable(several))
+        each = frozen_layers.Reuse(self._reusable(several))
 
         def forward(weights: Tensor) -> Tensor:
             if self._batches(weights, x) and self._batched:
-                room = budget.roomy(_GRAPH_BYTES, self.device) // self.dtype.itemsize
+                room = budget.for_device(_GRAPH_BYTES, self.device) // self.dtype.itemsize
                 parts = weights.split(max(1, room // (4 * self.structure.widest * data.count(x))))
                 return self._batched.forward(parts, x)
             return self.reference.forward(self.layout, weights, x, each)
@@ -241,10 +242,10 @@ class Network:
         """Outputs, and a function, good for one call, from their gradient to the weights'."""
         if not (self._dense and isinstance(x, Tensor)):
             size = len(weights) * data.count(x) * self.values_per_row * self.dtype.itemsize
-            keep = len(weights) == 1 or size <= budget.roomy(_MOST_GRAPH_BYTES, self.device)
+            keep = len(weights) == 1 or size <= budget.for_device(_MOST_GRAPH_BYTES, self.device)
             if keep and self._batches(weights, x) and self._batched:
                 return self._batched.vjp(weights, x)
-            each = fixed.Reuse(self._reusable(len(weights) > 1))
+            each = frozen_layers.Reuse(self._reusable(len(weights) > 1))
             return self.reference.vjp(self.layout, weights, x, each, keep)
         outputs, pull = self._dense.vjp(self._with_fixed(weights), x.flatten(1))
         if self._fixed is None:
@@ -301,21 +302,21 @@ class Network:
 
     @cached_property
     def _fixed_layers(self) -> list[nn.Module] | None:
-        layers = fixed.layers(self.reference, self.layout, self.example)
-        reusing = partial(self.reference.vjp, self.layout, each=fixed.Reuse(layers))
+        layers = frozen_layers.layers(self.reference, self.layout, self.example)
+        reusing = partial(self.reference.vjp, self.layout, each=frozen_layers.Reuse(layers))
         return layers if layers and self._is_right(reusing) else None
 
     @cached_property
     def _split(self) -> "tuple[str, Network] | None":
-        name = fixed.holder(self.reference, self.layout)
+        name = frozen_layers.holder(self.reference, self.layout)
         if name is None or any(k.startswith(f"{name}.") or k == name for k in self.reference.norms):
             return None
         try:
-            if not fixed.makes_output(self.reference, name, self.example):
+            if not frozen_layers.makes_output(self.reference, name, self.example):
                 return None
-            x = fixed.features(self.reference, name, self.example)
+            x = frozen_layers.features(self.reference, name, self.example)
             with torch.inference_mode(False):
-                head = Network(fixed.Shell(self.reference.module, name), x.clone())
+                head = Network(frozen_layers.Shell(self.reference.module, name), x.clone())
         except InputError:
             return None
         if list(head.layout.slots) != list(self.layout.slots):

@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dubiety import budget, data, randomness
+from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.reference import Reference, private_copy, tensors_of
+from dubiety.runtime import budget, randomness
 
 Pullback = Callable[[Tensor], Tensor]
 Path = Callable[[Tensor, Inputs], tuple[Tensor, Pullback]]
@@ -84,7 +85,7 @@ def _called(reference: Reference, x: Inputs) -> tuple[Reference, Inputs, Tensor]
 
 def output_of(reference: Reference, x: Inputs, seed: int = 0) -> Tensor:
     """The output at the weights that the module holds, checked to have a row for each of `x`."""
-    with torch.no_grad(), randomness.borrowed(seed, data.parts(x)[0].device), reference.lock:
+    with torch.no_grad(), randomness.global_seed(seed, data.parts(x)[0].device), reference.lock:
         output = reference.call(x)
     if data.count(x) > 1 and (output.ndim == 0 or len(output) != data.count(x)):
         raise InputError(

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dubiety import data, randomness
+from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.network import Network
 from dubiety.network.probing import GPU_ROUNDING, agree
 from dubiety.network.reference import tensors_of, with_tensors
-from dubiety.storage import storable
+from dubiety.runtime import randomness
 
 
-@storable
 @dataclass(frozen=True)
 class Snapshot:
     """Every parameter and buffer, and a fingerprint that tells the architecture from others.

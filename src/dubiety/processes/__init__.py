@@ -1,1 +1,1 @@
-"""The Gaussian process that a dense network becomes as its hidden layers widen."""
+"""The Gaussian process that an infinitely wide network becomes."""

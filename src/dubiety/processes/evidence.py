@@ -8,11 +8,11 @@ from scipy import optimize
 from torch import Tensor
 
 from dubiety.processes import regression
-from dubiety.processes.kernel import Kernel, LayerVariances
-from dubiety.progress import Advance
+from dubiety.processes.kernel import LayerVariances, NNGPKernel
+from dubiety.runtime.progress import Advance
 
 # The noise variances ``(G,)`` and the log prior that hyperparameters ``(H,)`` stand for.
-Noise = Callable[[Tensor], tuple[Tensor, Tensor]]
+NoiseModel = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 # Log variances have a normal prior this wide about their starting values, which settles the
 # directions that the evidence leaves flat.
@@ -21,8 +21,8 @@ _BOUND = 12.0
 
 
 def maximise(
-    kernel: Kernel,
-    noise: Noise,
+    kernel: NNGPKernel,
+    noise: NoiseModel,
     h: Tensor,
     x: Tensor,
     y: Tensor,
@@ -30,7 +30,7 @@ def maximise(
     free: str,
     iterations: int,
     advance: Advance,
-) -> tuple[Kernel, Tensor]:
+) -> tuple[NNGPKernel, Tensor]:
     """The kernel and noise hyperparameters, found by L-BFGS from those given.
 
     `free` says which variances move: ``"none"``, those of ``"layers"``, or also of ``"inputs"``.
@@ -39,12 +39,12 @@ def maximise(
     sizes = [len(v.inputs) if free == "inputs" else 1, len(v.weights), len(v.biases)]
     moving = 0 if free == "none" else sum(sizes)
 
-    def at(shift: Tensor) -> tuple[Kernel, Tensor]:
+    def at(shift: Tensor) -> tuple[NNGPKernel, Tensor]:
         if not moving:
             return kernel, h + shift
         inputs, weights, biases = shift[:moving].exp().split(sizes)
         moved = LayerVariances(v.inputs * inputs, v.weights * weights, v.biases * biases)
-        return Kernel(kernel.layers, moved), h + shift[moving:]
+        return NNGPKernel(kernel.layers, moved), h + shift[moving:]
 
     def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
         with torch.enable_grad():

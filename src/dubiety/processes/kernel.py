@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubiety import budget, randomness
 from dubiety.network.trace import DenseLayer
 from dubiety.processes import activations
-from dubiety.storage import storable
+from dubiety.runtime import budget, randomness
 
 
-@storable
 @dataclass(frozen=True, eq=False)
 class LayerVariances:
     """The prior's variances, in float64."""
@@ -23,7 +21,7 @@ class LayerVariances:
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class NNGPKernel:
     """``k = bias + sum of inputs * x * x'``, then ``k = bias + weights * E[phi(u) phi(v)]``."""
 
     layers: tuple[DenseLayer, ...]

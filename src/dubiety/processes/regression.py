@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubiety import budget
 from dubiety.errors import NumericalError
-from dubiety.families import LOG_ROOT_TWO_PI
-from dubiety.processes.kernel import Kernel
-from dubiety.storage import storable
+from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI
+from dubiety.processes.kernel import NNGPKernel
+from dubiety.runtime import budget
 
 # Of the mean prior variance: added to the noise, and the least that an inducing point explains.
 _JITTER = 1e-10
@@ -21,7 +20,6 @@ _CANDIDATES = 8192
 _BLOCK = 1024
 
 
-@storable
 @dataclass(frozen=True, eq=False)
 class Conditioned:
     """For ``k = kernel(x, points)``, the mean is ``k weights`` and the variance falls by
@@ -58,7 +56,7 @@ def log_density(factor: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     return -0.5 * (y * weights).sum() - y.shape[2] * half_log_det - y.numel() * LOG_ROOT_TWO_PI
 
 
-def exact(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Conditioned, float]:
+def exact(kernel: NNGPKernel, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Conditioned, float]:
     """The posterior and the log evidence."""
     factor = cholesky(kernel(x, x), noise)
     weights, identity = torch.cholesky_solve(y, factor), torch.ones_like(x[:, 0]).diag()
@@ -67,7 +65,7 @@ def exact(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Conditio
 
 
 def sparse(
-    kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor, most: int
+    kernel: NNGPKernel, x: Tensor, y: Tensor, noise: Tensor, most: int
 ) -> tuple[Conditioned, float]:
     """Titsias's (2009) posterior on at most `most` inducing points, and his bound."""
     points, factor = _pivots(kernel, x[:: math.ceil(len(x) / max(most, _CANDIDATES))], most)
@@ -96,7 +94,7 @@ def sparse(
     return posterior, float(bound) - y.numel() * LOG_ROOT_TWO_PI
 
 
-def _pivots(kernel: Kernel, x: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def _pivots(kernel: NNGPKernel, x: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Rows taken in turn where the others explain least, and their kernel's Cholesky factor."""
     diagonals = kernel.diagonals(x)
     left, least = diagonals[-1].clone(), 100 * _JITTER * float(diagonals[-1].mean())
@@ -113,7 +111,9 @@ def _pivots(kernel: Kernel, x: Tensor, most: int) -> tuple[Tensor, Tensor]:
     return x[chosen], columns[: len(chosen), chosen].T.tril()
 
 
-def left_out(posterior: Conditioned, kernel: Kernel, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def left_out(
+    posterior: Conditioned, kernel: NNGPKernel, x: Tensor, y: Tensor
+) -> tuple[Tensor, Tensor]:
     """The function's moments at training rows, each as if that row had not been seen."""
     noise = posterior.noise[:, None, None]
     if posterior.slack is None:

@@ -1,1 +1,5 @@
-"""What samplers and ensembles share above the model: starts, run lengths and diagnostics."""
+"""Markov chain Monte Carlo."""
+
+from dubiety.sampling import diagnostics
+
+__all__ = ["diagnostics"]

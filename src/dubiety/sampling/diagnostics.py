@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety import budget
-from dubiety.families import Choices
-from dubiety.mcmc.target import Chains
-from dubiety.model import Model
-from dubiety.storage import storable
+from dubiety.errors import SamplingWarning
+from dubiety.model.distributions.observation import Choices
+from dubiety.model.joint import Model
+from dubiety.runtime import budget
+from dubiety.sampling.kernels.density import Chains
 
 MOST_RHAT = 1.05
 LEAST_ESS = 100
@@ -26,11 +26,6 @@ _ROWS = 32
 _LEAST_DRAWS = 4  # below which a chain's halves have no variance
 
 
-class SamplingWarning(UserWarning):
-    """A sampler's run cannot be trusted."""
-
-
-@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnostics:
     """How a run went. Printing it gives the figures and the verdict.

@@ -1,22 +1,23 @@
-"""Running a sampler on minibatches: its options, lengths and target."""
+"""Samplers on minibatches: Langevin and Hamiltonian dynamics."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from dubiety import optimize
-from dubiety.errors import require_count, require_positive
-from dubiety.mcmc import stochastic
-from dubiety.mcmc.stochastic import Schedule
-from dubiety.model import Model
-from dubiety.run import Run
-from dubiety.sampling import starts
+from dubiety.errors import InputError, require_count, require_positive
+from dubiety.inference import starts, training
+from dubiety.inference.method import Method, Run
+from dubiety.inference.sharing import Share
+from dubiety.model.joint import Model
+from dubiety.sampling.chains import MarkovChains, Outcome, draws_within_budget, outcome
 from dubiety.sampling.diagnostics import Diagnostics
-from dubiety.sampling.driver import Outcome, draws_within_budget, outcome
-from dubiety.sampling.sharing import Share
+from dubiety.sampling.kernels import stochastic
+from dubiety.sampling.kernels.stochastic import Langevin, StepSizes, Underdamped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,18 +44,18 @@ class Minibatch:
         model: Model,
         run: Run,
         dynamics: stochastic.Dynamics,
-        decaying: Callable[[int, int, int], Schedule] | None = None,
+        decaying: Callable[[int, int, int], StepSizes] | None = None,
     ) -> Outcome:
         """Run `dynamics` in cycles, or else by ``decaying(warmup, steps, draws)``."""
         size, rows = model.network.size, len(model.data)
         chains = self.chains or (8 if size <= 10_000 else 4 if size <= 2_000_000 else 2)
-        plan = optimize.Plan.for_model(model, run.effort, None, self.batch_size)
+        plan = training.Plan.for_model(model, run.effort, None, self.batch_size)
         per_epoch = math.ceil(rows / plan.batch_size)
         # Dear steps are fewer, but many rows still get a few passes.
         least = min(6000, max(1500, 8 * per_epoch))
         usual = run.effort * min(12_000, max(least, 4e6 / math.sqrt(size * plan.batch_size)))
         steps = self.epochs * per_epoch if self.epochs else math.ceil(usual)
-        plan = optimize.Plan(min(plan.steps, max(100, steps)), plan.batch_size)
+        plan = training.Plan(min(plan.steps, max(100, steps)), plan.batch_size)
         warmup = self.warmup or math.ceil(steps / 3)
         # A cycle must outlast an epoch by far, or its end is still hot from the batches' noise.
         cycles = self.cycles or max(4, steps // max(60, 15 * per_epoch))
@@ -63,7 +64,7 @@ class Minibatch:
         if decaying:
             schedule = decaying(warmup, steps, draws)
         else:
-            schedule = Schedule.cyclical(warmup, steps, draws, cycles)
+            schedule = StepSizes.cyclical(warmup, steps, draws, cycles)
         with (
             run.progress("Sampling", plan.steps + len(schedule.shares)) as advance,
             Share.of(model, chains, run.generator) as share,
@@ -79,7 +80,7 @@ class Minibatch:
                 generator=share.generator,
                 advance=advance,
             )
-        result = share.chains(result)
+        result = result.gathered(share.ranks)
         text = (
             f"{chains} local chains on batches of {plan.batch_size:,} rows; each took {warmup:,} "
             f"steps to warm up, then {draws:,} draws in {steps:,} steps"
@@ -91,22 +92,22 @@ class Minibatch:
 
 def noisy(
     model: Model, start: Tensor, batch_size: int, generator: torch.Generator
-) -> stochastic.NoisyTarget:
+) -> stochastic.NoisyDensity:
     """The model as a minibatch sampler sees it."""
     size, rows, sample = model.network.size, len(model.data), model.data.spread(1024)
-    ruin = rows / 2 + 10 * math.sqrt(min(size, rows)) + 20  # nats of log-likelihood
+    divergence = rows / 2 + 10 * math.sqrt(min(size, rows)) + 20  # nats of log-likelihood
 
     def assess(states: Tensor) -> tuple[Tensor, Tensor]:
         weights, h = states.tensor_split([size], 1)
         family = model.likelihood.given(model.network.forward_all(weights, sample.x), h)
         fit = rows * family.log_prob(sample.y).sum(2, dtype=torch.float64).mean(1)
-        return fit + model.prior.log_prob(weights) + model.likelihood.log_prior(h), fit / ruin
+        return fit + model.prior.log_prob(weights) + model.likelihood.log_prior(h), fit / divergence
 
     # Where the data say nothing, the prior's precision is left.
     ones = torch.ones_like(start[:1])
     floor = torch.zeros_like(ones[:, :size])
-    model.prior.steady().add_gradient(-ones[:, :size], floor)
-    return stochastic.NoisyTarget(
+    model.prior.for_warm_start().add_gradient(-ones[:, :size], floor)
+    return stochastic.NoisyDensity(
         model.data.batches(batch_size, generator),
         lambda states, batch: model.data.pooled(model.gradient(states, batch)),
         assess,
@@ -114,3 +115,79 @@ def noisy(
         # Each degree of heat costs half a nat for every weight, which the rows must bear.
         heating=0.5 * min(1, rows / (10 * size)),
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGLD(Minibatch, Method):
+    """Stochastic gradient Langevin dynamics (Welling and Teh 2011).
+
+    For a batch of ``M`` of the ``N`` rows, a step of size ``e`` is
+
+        w += e / 2 * P (grad log p(w) + N / M * sum of grad log p(y_i | x_i, w)) + N(0, e P).
+
+    Several `chains` start from separately trained modes. In `warmup` steps each chooses its
+    largest `step_size` and, if `preconditioned`, the matrix ``P``. Over the next `epochs` the
+    step falls to zero and restarts, `cycles` times, and `draws` are kept where it is small.
+    With `decay` it is ``step_size * (1 + t / offset) ** -decay`` instead.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), SGLD(epochs=500, batch_size=50)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x), noise, method=method)
+    >>> round(posterior.sample_weights(1000)["bias"].std().item(), 1)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "sgld"
+    table_noise = "robust"
+    decay: float | None = None
+    offset: float = 100.0
+
+    def check(self) -> None:
+        super().check()
+        require_positive("offset", self.offset)
+        if self.decay is not None:
+            require_positive("decay", self.decay, above=-1)
+            if not 0 <= self.decay <= 1 or self.cycles is not None:
+                raise InputError("decay must lie between 0 and 1, and cannot go with cycles.")
+
+    @classmethod
+    def welling_teh(cls, a: float, b: float, gamma: float = 0.55, **options: Any) -> Self:
+        """The paper's algorithm: no preconditioner, and steps of ``a * (b + t) ** -gamma``."""
+        require_positive("a", a)
+        require_positive("b", b)
+        return cls(step_size=a * b**-gamma, offset=b, decay=gamma, preconditioned=False, **options)
+
+    def fit(self, model: Model, run: Run) -> MarkovChains:
+        decaying = None
+        if self.decay is not None:
+            decaying = partial(StepSizes.polynomial, offset=self.offset, decay=self.decay)
+        return MarkovChains.of(model, self.sample(model, run, Langevin(), decaying))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGHMC(Minibatch, Method):
+    """Stochastic gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin 2014).
+
+    It is `SGLD` with a momentum, which crosses long valleys sooner. Each step the momentum
+    loses the share `friction`, and gains the noise that keeps its temperature at 1. The other
+    options are as for `SGLD`.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), SGHMC(epochs=500, batch_size=50)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x), noise, method=method)
+    >>> round(posterior.sample_weights(1000)["bias"].std().item(), 1)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "sghmc"
+    table_noise = "robust"
+    friction: float = 0.1
+
+    def check(self) -> None:
+        super().check()
+        require_positive("friction", self.friction)
+        if self.friction > 1:
+            raise InputError(f"friction is a share, so at most 1, not {self.friction}.")
+
+    def fit(self, model: Model, run: Run) -> MarkovChains:
+        return MarkovChains.of(model, self.sample(model, run, Underdamped(self.friction)))

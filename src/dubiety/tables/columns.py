@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from dubiety.errors import InputError
-from dubiety.storage import storable
 from dubiety.tables import cells, kinds
-from dubiety.tables.spelling import Spelling
+from dubiety.tables.conventions import Spelling
 
 MAX_LEVELS = 1000
 # Standard deviations beyond which a value grows only logarithmically.
@@ -21,7 +20,6 @@ _SKEWED = 20.0
 _CYCLES = {"time of day": 1.0, "weekday": 7.0, "season": 365.2425}
 
 
-@storable
 @dataclass(frozen=True)
 class Number:
     """A column of numbers, truths, dates or times, standardised.
@@ -111,7 +109,6 @@ class Number:
         return ", ".join(remark for remark, applies in remarks.items() if applies)
 
 
-@storable
 @dataclass(frozen=True)
 class Category:
     """A column of labels, with an input for each. A missing value is the label ``""``."""

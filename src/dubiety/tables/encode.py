@@ -7,20 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dubiety import budget
 from dubiety.errors import InputError
-from dubiety.storage import storable
+from dubiety.runtime import budget
 from dubiety.tables import cells
 from dubiety.tables.columns import Category, Number, learn
+from dubiety.tables.conventions import HINTS, Spelling
 from dubiety.tables.novelty import Cloud, Fingerprint
 from dubiety.tables.read import MAX_COLUMNS
-from dubiety.tables.spelling import HINTS, Spelling
 
 MAX_INPUTS = 50_000
 Values = dict[str, np.ndarray]
 
 
-@storable
 @dataclass
 class Encoder:
     """How each column is read. Columns are matched by name.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dubiety.tables import cells
-from dubiety.tables.spelling import Spelling, sample
+from dubiety.tables.conventions import Spelling, sample
 
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|pid|uid|uuid)([\W_]|$)|^unnamed|^(index|idx|order|row|key|no\.?|nr|#)$"

@@ -5,11 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from dubiety.storage import storable
 from dubiety.tables.columns import Number
 
 
-@storable
 @dataclass(frozen=True)
 class Knotted(Number):
     """A `Number`, followed by an input for each knot of each of its `grids`.

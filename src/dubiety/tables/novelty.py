@@ -6,12 +6,9 @@ import numpy as np
 import torch
 from scipy import linalg
 
-from dubiety.storage import storable
-
 _MOST_INPUTS, _MOST_ROWS, _SKETCH = 300, 20_000, 256
 
 
-@storable
 @dataclass(frozen=True, eq=False)
 class Cloud:
     """An ellipsoid round the training rows' numbers, wide enough for all but 1 in 500.
@@ -43,7 +40,6 @@ class Cloud:
         return np.asarray(np.linalg.norm(white, axis=1) > self.radius)
 
 
-@storable
 @dataclass(frozen=True)
 class Fingerprint:
     """Short hashes of a few training rows, so that a score on those rows is not called held out."""

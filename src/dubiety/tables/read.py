@@ -18,10 +18,10 @@ import python_calamine
 from pyarrow import parquet
 
 from dubiety.errors import InputError
-from dubiety.files import PathLike, refusing
-from dubiety.tables import cells, layout
-from dubiety.tables.layout import Layout, Line
-from dubiety.tables.spelling import HINTS, ORDERS
+from dubiety.runtime.files import PathLike, refusing
+from dubiety.tables import cells, header
+from dubiety.tables.conventions import HINTS, ORDERS
+from dubiety.tables.header import Header, Line
 
 MAX_COLUMNS = 20_000
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -168,7 +168,7 @@ class Reader:
                 break
         if not top:
             return
-        found = Layout.of(top, self.header)
+        found = Header.of(top, self.header)
         names = self._names(path, found, top)
         if above := found.start - (found.header is not None):
             self.notes.append(f"Skipped {above} line(s) of titles or units above the data.")
@@ -176,7 +176,7 @@ class Reader:
         batch, counts = list(islice(lines, size)), Counter[str]()
         while batch:
             following = list(islice(lines, size))
-            if not following and layout.is_total(batch[-1][1], batch[:-1]):
+            if not following and header.is_total(batch[-1][1], batch[:-1]):
                 self.notes.append(f"Skipped line {batch.pop()[0]}, which is a total.")
             rows = _rectangular(path, batch, names, counts, self._aligned)
             if rows:
@@ -185,12 +185,12 @@ class Reader:
             batch = following
         self.notes += [note.format(count) for note, count in counts.items()]
 
-    def _names(self, path: Path, found: Layout, top: list[Line]) -> list[str]:
+    def _names(self, path: Path, found: Header, top: list[Line]) -> list[str]:
         """A name for each column; ``""`` for one that has neither a name nor any cells."""
         rows = [row for _, row in top[found.start :]]
         if found.header is not None:
             used = {i for row in rows for i, cell in enumerate(row) if cells.text(cell)}
-            names = enumerate(layout.column_names(found.header))
+            names = enumerate(header.column_names(found.header))
             return [name if found.header[i] or i in used else "" for i, name in names]
         width = Counter(map(len, rows)).most_common(1)[0][0]
         choices = self.names or [[f"column{i + 1}" for i in range(width)]]
@@ -279,7 +279,7 @@ def _parquet(path: Path) -> Iterator[pd.DataFrame]:
             kept = [name for name in names if not name.startswith("__index_level_")]
             for batch in file.iter_batches(_BATCH_CELLS // max(1, len(kept)) + 1, columns=kept):
                 frame = batch.to_pandas(ignore_metadata=True, types_mapper=_whole_numbers)
-                yield frame.set_axis(layout.column_names([cells.text(n) for n in frame]), axis=1)
+                yield frame.set_axis(header.column_names([cells.text(n) for n in frame]), axis=1)
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from error
 

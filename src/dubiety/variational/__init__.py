@@ -1,1 +1,1 @@
-"""Variational inference: families, objectives and learned priors, for one training loop."""
+"""Variational inference, dropout and probabilistic backpropagation."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubiety import optimize
 from dubiety.data import Data
 from dubiety.errors import InputError
-from dubiety.model import Model
+from dubiety.inference import training
+from dubiety.model.joint import Model
 from dubiety.network import Layout
-from dubiety.progress import Progress
-from dubiety.variational.schedule import Schedule, bearable
+from dubiety.runtime.progress import Progress
+from dubiety.variational.schedule import TrainingPlan, noise_allowance
 
 # The concrete distribution's temperature.
 _SOFTNESS = 0.1
@@ -91,20 +91,24 @@ class Bound:
 
 
 def train(
-    model: Model, schedule: Schedule, draws: int, generator: torch.Generator, progress: Progress
+    model: Model, schedule: TrainingPlan, draws: int, generator: torch.Generator, progress: Progress
 ) -> tuple[Tensor, Tensor]:
     """A state, and a dropout rate for each matrix, to be predicted from so many `draws`."""
     start, plan = model.start(1, generator)[0], schedule.plan
     columns = Columns(model.network.layout, start)
     # With more noisy columns than rows, every rate would rise to its limit.
     sources = len(columns.owner)
-    share = bearable(model, sources) if model.pretrained else min(1, len(model.data) / sources)
+    share = (
+        noise_allowance(model, sources) if model.pretrained else min(1, len(model.data) / sources)
+    )
     entropy = share / schedule.temperature
     least = min(-3.0, max(_LEAST, math.log(_FEWEST_DROPPED / (draws * sources))))
     bound = Bound(columns, schedule.draws, entropy, generator, least)
     logits = torch.full_like(columns.widths, _FIRST_IF_TRAINED if model.pretrained else _FIRST)
     rates = torch.cat([schedule.rates(model, start), torch.full_like(logits, 0.02)])
-    early, late = (schedule.objective(model.steady(noise=e), early=e) for e in (True, False))
+    early, late = (
+        schedule.objective(model.for_warm_start(noise=e), early=e) for e in (True, False)
+    )
 
     def gradient(positions: Tensor, batch: Data, step: int) -> Tensor:
         stage = early if step < schedule.steady_steps else late
@@ -112,5 +116,5 @@ def train(
 
     with progress("Training", plan.steps) as advance:
         position = torch.cat([start, logits])[None]
-        position = optimize.ascend(model, gradient, position, rates, plan, generator, advance)[0]
+        position = training.ascend(model, gradient, position, rates, plan, generator, advance)[0]
     return position[: len(start)], position[len(start) :].clamp(least, _MOST).sigmoid()

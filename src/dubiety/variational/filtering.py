@@ -10,10 +10,10 @@ from typing import Any
 import numba
 import numpy as np
 
-from dubiety import compiling
-from dubiety.compiling import cached
-from dubiety.network import moments
-from dubiety.network.moments import backward, forward
+from dubiety.network.compiled import moments
+from dubiety.network.compiled.moments import backward, forward
+from dubiety.runtime import jit
+from dubiety.runtime.jit import cached
 
 
 @cached(error_model="numpy")
@@ -44,7 +44,7 @@ def _matched(shape: float, rate: float, squared: float, variance: float) -> tupl
 
 
 def _cached_entry() -> Any:
-    edition = compiling.edition(moments.__file__)
+    edition = jit.edition(moments.__file__)
 
     @cached(error_model="numpy")
     def absorb(table, weights, tape, x, y, order, noise, units):  # type: ignore[no-untyped-def]

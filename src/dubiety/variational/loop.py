@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from dubiety import optimize
 from dubiety.data import Data
-from dubiety.model import Model
-from dubiety.priors.base import Density, NormalDensity
-from dubiety.priors.hierarchical import GroupDensity
-from dubiety.priors.mixture import MixtureDensity
-from dubiety.progress import Progress
-from dubiety.variational.families import Family
+from dubiety.inference import training
+from dubiety.model.joint import Model
+from dubiety.model.priors.base import Density, NormalDensity
+from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.model.priors.scale_mixture import MixtureDensity
+from dubiety.runtime.progress import Progress
+from dubiety.variational.covariances import Covariance
 from dubiety.variational.normal import VariationalNormal
-from dubiety.variational.schedule import Schedule, magnitudes, stacks_cheaply
+from dubiety.variational.schedule import TrainingPlan, magnitudes, stacks_cheaply
 
 # Steps between updates of a learned prior.
 _REFRESH = 20
@@ -34,7 +34,7 @@ class _NoPrior:
     def add_gradient(self, weights: Tensor, total: Tensor) -> None:
         pass
 
-    def steady(self) -> Density:
+    def for_warm_start(self) -> Density:
         return self
 
 
@@ -48,9 +48,9 @@ class Solution:
 
 def maximise(
     model: Model,
-    family: Family,
+    family: Covariance,
     start: Tensor,
-    schedule: Schedule,
+    schedule: TrainingPlan,
     generator: torch.Generator,
     progress: Progress,
 ) -> Solution:
@@ -65,8 +65,8 @@ def maximise(
         schedule.rates(model, start),
         _SCALE_RATE,
     )
-    bare, steady = replace(model, prior=_NoPrior()), model.prior.steady()
-    early, late = schedule.objective(bare.steady(), early=True), schedule.objective(bare)
+    bare, steady = replace(model, prior=_NoPrior()), model.prior.for_warm_start()
+    early, late = schedule.objective(bare.for_warm_start(), early=True), schedule.objective(bare)
     first = steady if isinstance(model.prior, GroupDensity) else model.prior
     memory = SimpleNamespace(prior=first, family=family, likelihood=model.likelihood)
 
@@ -83,7 +83,7 @@ def maximise(
         return family.gradient(late, memory.prior, position, batch)[None]
 
     with progress("Training", schedule.plan.steps) as advance:
-        position = optimize.ascend(
+        position = training.ascend(
             model, gradient, position, rates, schedule.plan, generator, advance, memory
         )
     q = family.at(position[0])

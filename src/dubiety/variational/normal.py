@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dubiety import randomness
-from dubiety.families import LOG_ROOT_TWO_PI
-from dubiety.storage import storable
+from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI
+from dubiety.runtime import randomness
 
 
-@storable
 @dataclass(frozen=True, eq=False)
 class VariationalNormal:
     """The distribution of ``mean + scale * u``, where ``u`` is normal with covariance ``C``.

@@ -7,11 +7,11 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from dubiety.families import Family
-from dubiety.likelihoods import Gaussian, Likelihood
-from dubiety.likelihoods.base import Wrapper, differentiate
-from dubiety.model import Model
-from dubiety.variational.noise import Noise
+from dubiety.model.distributions.observation import Observation
+from dubiety.model.joint import Model
+from dubiety.model.likelihoods import Gaussian, Likelihood
+from dubiety.model.likelihoods.base import Wrapper, differentiate
+from dubiety.runtime.fast_normals import NormalPool
 
 # The broad Gamma prior of a noise precision, in units of the targets' spread.
 _SHAPE, _RATE = 1e-2, 1e-6
@@ -53,7 +53,7 @@ class Tempered(Wrapper):
 class Signed(Wrapper):
     """Gives each row's gradient a random sign."""
 
-    noise: Noise
+    noise: NormalPool
     pure = False
 
     def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +85,7 @@ class GammaNoise(Likelihood):
             and likelihood.noise_prior is None
         )
 
-    def given(self, f: Tensor, h: Tensor) -> Family:
+    def given(self, f: Tensor, h: Tensor) -> Observation:
         return self._inner.given(f, self._level(len(f)))
 
     def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:

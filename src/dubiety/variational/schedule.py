@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubiety import optimize
 from dubiety.errors import require_count, require_positive
-from dubiety.likelihoods import Continuous, Likelihood
-from dubiety.model import Model
+from dubiety.inference import training
+from dubiety.model.joint import Model
+from dubiety.model.likelihoods import Continuous, Likelihood
 from dubiety.variational.objectives import Tempered, Tilted
 
 # Each independent source of noise costs up to half a nat of fit, so many of them drown the data.
@@ -26,7 +26,7 @@ def stacks_cheaply(model: Model) -> bool:
     return model.network.path == "dense kernel"
 
 
-def bearable(model: Model, sources: int) -> float:
+def noise_allowance(model: Model, sources: int) -> float:
     """The share of the noise of so many independent `sources` that a fitted network can bear."""
     return min(1, _SOURCES_PER_ROW * len(model.data) / sources)
 
@@ -35,10 +35,10 @@ def temperature_for(model: Model) -> float:
     """The weight of the divergence from the prior."""
     rows, size = len(model.data), model.network.size
     if model.pretrained:
-        return bearable(model, size)
+        return noise_allowance(model, size)
     coldest = _COLDEST_FOR_NOISE if isinstance(model.likelihood, Continuous) else 0
     if_few = max(rows / _FEW_ROWS, _MANY_WEIGHTS * rows / size, coldest)
-    return min(1, if_few, max(bearable(model, size), _SOURCES / size))
+    return min(1, if_few, max(noise_allowance(model, size), _SOURCES / size))
 
 
 def magnitudes(model: Model, state: Tensor) -> Tensor:
@@ -51,10 +51,10 @@ def magnitudes(model: Model, state: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TrainingPlan:
     """One run of training. A positive `alpha` tilts its data term."""
 
-    plan: optimize.Plan
+    plan: training.Plan
     draws: int  # in each step
     temperature: float
     steady_steps: int  # for which the prior keeps its first scales, and the noise is level
@@ -69,24 +69,24 @@ class Schedule:
         batch_size: int | None,
         samples: int | None = None,
         temperature: float | None = None,
-    ) -> "Schedule":
+    ) -> "TrainingPlan":
         """The user's choices, completed."""
         size, cheap = model.network.size, stacks_cheaply(model)
         if batch_size is None and (len(model.data) <= 256 or (cheap and len(model.data) < 10_000)):
             batch_size = 256  # such a step's time is nearly all overhead
         if model.pretrained:
-            plan = optimize.Plan.for_model(model, effort / 8, epochs, batch_size, 8000)
+            plan = training.Plan.for_model(model, effort / 8, epochs, batch_size, 8000)
         else:  # scales settle more slowly than a mode does
-            plan = optimize.Plan.for_model(model, effort, epochs, batch_size, 1500)
+            plan = training.Plan.for_model(model, effort, epochs, batch_size, 1500)
         draws = 2 * min(4, math.ceil(4e5 / (size * plan.batch_size))) if cheap else 1
         steady = 0 if model.pretrained else plan.steps // 5
         return cls(plan, samples or draws, temperature or temperature_for(model), steady)
 
     def rates(self, model: Model, state: Tensor) -> Tensor:
         """Step sizes for a state's entries. Trained weights move gently, the more so if many."""
-        rates, size = optimize.rates_for(model, state[None]), model.network.size
+        rates, size = training.rates_for(model, state[None]), model.network.size
         if model.pretrained:
-            gentle = 2e-3 * bearable(model, size) * magnitudes(model, state)
+            gentle = 2e-3 * noise_allowance(model, size) * magnitudes(model, state)
             rates[:size] = rates.minimum(gentle)[:size]
         return rates
 
@@ -123,6 +123,6 @@ class Training:
         if self.temperature is not None:
             require_positive("temperature", self.temperature)
 
-    def schedule(self, model: Model, effort: float) -> Schedule:
+    def schedule(self, model: Model, effort: float) -> TrainingPlan:
         options = (self.epochs, self.batch_size, self.samples, self.temperature)
-        return Schedule.for_model(model, effort, *options)
+        return TrainingPlan.for_model(model, effort, *options)

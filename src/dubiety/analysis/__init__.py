@@ -1,0 +1,1 @@
+"""What is done with a fit: scores, comparisons, decisions, plots and the report."""

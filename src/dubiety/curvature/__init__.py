@@ -1,1 +1,0 @@
-"""The Gauss-Newton curvature of a model, the Gaussian that it implies, and the evidence."""

@@ -1,0 +1,180 @@
+"""What every posterior can do."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dubiety import data
+from dubiety.data import Inputs
+from dubiety.errors import UndefinedError, require_count
+from dubiety.model.likelihoods import Bernoulli, Continuous, Likelihood
+from dubiety.model.predictive import Blocks, Predictive
+from dubiety.model.predictor import Predictor
+from dubiety.model.standardisation import Units
+from dubiety.network import Snapshot
+from dubiety.runtime import budget, randomness, storage
+from dubiety.runtime.files import PathLike
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Posterior(ABC):
+    """A distribution over a network's weights.
+
+    A subclass is a `storable` dataclass that says how to draw states and how to mix them.
+    """
+
+    predictor: Predictor = field(default=None, metadata=storage.UNSAVED)  # type: ignore[assignment]
+    notes: dict[str, str] = field(default_factory=dict)  # the lines of `summary`
+    results: dict[str, Any] = field(default_factory=dict)  # `log_evidence` and the like
+
+    @abstractmethod
+    def _blocks(self, x: Inputs) -> Blocks:
+        """The components of the predictive mixture, for inputs ready for the network."""
+
+    @abstractmethod
+    def _draw(self, n: int, generator: torch.Generator) -> Tensor:
+        """Weights ``(n, D)``, in the model's units."""
+
+    def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
+        """Outputs ``(n, N, O)`` of `n` draws."""
+        return self.predictor.network.forward_all(self._draw(n, generator), x)
+
+    def _chains(self, n: int, generator: torch.Generator) -> Tensor:
+        """For each of `_draw`'s results, its chain, up to a multiple of the number of chains."""
+        return torch.zeros(n, dtype=torch.long, device=generator.device)
+
+    def predict(self, x: Any) -> Predictive:
+        """The predictive distribution of the targets at the rows of `x`."""
+        return self.predictive(x, self._dtype)
+
+    def predictive(self, x: Any, dtype: torch.dtype) -> Predictive:
+        """As `predict`, with results in `dtype`."""
+        suited, inputs = self._adapted_to(x)
+        predictor = suited.predictor
+        # Copied, because a large prediction reads its rows again later.
+        blocks = suited._blocks(data.each(torch.clone, inputs))
+        binary = isinstance(predictor.likelihood, Bernoulli)
+        return Predictive(blocks, predictor.target_shape, dtype, binary=binary)
+
+    def sample_weights(self, n: int, *, seed: int = 0) -> dict[str, Tensor]:
+        """`n` draws of each random parameter, ``(n, *shape)``, for use on raw data."""
+        network = self.predictor.network
+        tensors = self._raw(self._draw(n, self._generator(n, network.size, seed)))
+        return {name: tensors[name].contiguous() for name in network.layout.slots}
+
+    def sample_buffers(self, n: int, *, seed: int = 0) -> dict[str, Tensor]:
+        """The learned BatchNorm statistics that go with ``sample_weights(n, seed=seed)``."""
+        chains = self._chains(n, self._generator(n, 1, seed))
+        statistics = self.predictor.network.reference.statistics
+        return {name: stack[chains % len(stack)] for name, stack in statistics.items()}
+
+    @property
+    def point_estimates(self) -> dict[str, Tensor]:
+        """The parameters that are not random."""
+        network = self.predictor.network
+        tensors = self._raw(network.weights[None]).items()
+        return {name: t[0].clone() for name, t in tensors if name not in network.layout.slots}
+
+    def sample_functions(self, x: Any, n: int, *, seed: int = 0) -> Tensor:
+        """`n` functions at the rows of `x`, ``(n, N, ...)``; a seed gives the same for any `x`.
+
+        They are noise-free targets for a continuous likelihood, and otherwise the network's
+        outputs: logits or log rates.
+        """
+        suited, inputs = self._adapted_to(x)
+        predictor = suited.predictor
+        network, shape = predictor.network, predictor.target_shape
+        width = data.count(inputs) * math.prod(network.output_shape)
+        f = suited._functions(inputs, n, self._generator(n, width + network.size, seed))
+        predictor.require_finite(f)
+        if isinstance(predictor.likelihood, Continuous):
+            f = f[..., : math.prod(shape)]
+            if targets := predictor.units.targets:
+                f = (targets.shift + targets.scale * f).to(self._dtype)
+        return f.reshape(
+            n, -1, *(shape if f.shape[2] == math.prod(shape) else network.output_shape)
+        )
+
+    @property
+    def log_evidence(self) -> Any:
+        """``log p(y | X)``, where the method estimates it."""
+        return self._result("log_evidence")
+
+    @property
+    def elbo(self) -> Any:
+        """The evidence lower bound, for a variational method."""
+        return self._result("elbo")
+
+    @property
+    def diagnostics(self) -> Any:
+        """How a sampler's run went."""
+        return self._result("diagnostics")
+
+    def summary(self) -> str:
+        """What was fitted, how, and why."""
+        width = max(map(len, self.notes), default=0)
+        return "\n".join(f"{name:<{width}}  {text}" for name, text in self.notes.items())
+
+    def __repr__(self) -> str:
+        return f"Posterior({self.notes.get('method', '')})"
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, which ``dubiety.load(path, net)`` reads."""
+        storage.write(path, SavedPosterior.of(self))
+
+    def _adapted_to(self, x: Any) -> tuple[Self, Inputs]:
+        """This posterior for inputs like `x`, and those made ready for the network."""
+        predictor, inputs = self.predictor.adapted_to(x)
+        return self if predictor is self.predictor else replace(self, predictor=predictor), inputs
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The network's, unless the targets' offset would swallow their spread in it."""
+        targets = self.predictor.units.targets
+        swallowed = targets is not None and bool((targets.shift.abs() > 1e4 * targets.scale).any())
+        return torch.float64 if swallowed else self.predictor.network.dtype
+
+    def _result(self, name: str) -> Any:
+        if name not in self.results:
+            raise UndefinedError(f"{self!r} has no {name}.")
+        return self.results[name]
+
+    def _generator(self, n: int, values_each: int, seed: int) -> torch.Generator:
+        network = self.predictor.network
+        require_count("n", n)
+        budget.require(n * values_each * network.dtype.itemsize, f"{n:,} draws", "Ask for fewer.")
+        return randomness.seeded(seed, network.device)
+
+    def _raw(self, weights: Tensor) -> dict[str, Tensor]:
+        """Every parameter ``(n, *shape)``, in the user's units."""
+        network = self.predictor.network
+        fixed = {k: t.detach().expand(len(weights), *t.shape) for k, t in network.tensors.items()}
+        return self.predictor.units.fold(network, fixed | network.layout.unflatten(weights))
+
+
+@dataclass(frozen=True)
+class SavedPosterior:
+    """A posterior, apart from its network's code."""
+
+    posterior: Posterior
+    network: Snapshot
+    likelihood: Likelihood
+    units: Units
+    target_shape: tuple[int, ...]
+    columns: list[str] | None
+
+    @classmethod
+    def of(cls, posterior: Posterior) -> Self:
+        p = posterior.predictor
+        return cls(
+            posterior, Snapshot.of(p.network), p.likelihood, p.units, p.target_shape, p.columns
+        )
+
+    def onto(self, module: nn.Module) -> Posterior:
+        network = self.network.onto(module)
+        predictor = Predictor(network, self.likelihood, self.units, self.target_shape, self.columns)
+        return replace(self.posterior, predictor=predictor)

@@ -1,0 +1,45 @@
+"""A posterior held as a set of states: a sampler's draws, an ensemble's members, or one mode."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubiety import data
+from dubiety.data import Inputs
+from dubiety.inference.posterior import Posterior
+from dubiety.model.distributions.observation import Observation
+from dubiety.model.predictive import Blocks
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Samples(Posterior):
+    """Equally weighted `states` ``(draws, chains, D + H)``."""
+
+    states: Tensor
+
+    def _blocks(self, x: Inputs) -> Blocks:
+        predictor, states = self.predictor, self.states.flatten(0, 1)
+        network = predictor.network
+
+        def make(rows: slice) -> Observation:
+            f = network.forward(states, data.take(x, rows))
+            return predictor.given(f, states[:, network.size :])
+
+        row_bytes = 8 * len(states) * math.prod(network.output_shape)
+        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
+
+    def _draw(self, n: int, generator: torch.Generator) -> Tensor:
+        return self.states.flatten(0, 1)[self._chains(n, generator), : self.predictor.network.size]
+
+    def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
+        # All states run, in order, because their chains may differ in BatchNorm statistics.
+        chosen, network = self._chains(n, generator), self.predictor.network
+        return network.forward_all(self.states.flatten(0, 1), x, chosen)
+
+    def _chains(self, n: int, generator: torch.Generator) -> Tensor:
+        """Indices of `n` states; none repeats until all have been used."""
+        total = self.states.shape[0] * self.states.shape[1]
+        order = torch.randperm(total, generator=generator, device=generator.device)
+        return order.repeat(-(-n // total))[:n]

@@ -1,1 +1,0 @@
-"""Samplers. They see a log density over stacks of vectors, and nothing else."""

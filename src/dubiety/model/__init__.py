@@ -1,0 +1,1 @@
+"""The probability model: likelihoods, priors, the log joint and the predictive distribution."""

@@ -1,0 +1,1 @@
+"""Distributions of targets: given one draw of the weights, and mixed over draws."""

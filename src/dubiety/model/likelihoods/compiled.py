@@ -1,0 +1,94 @@
+"""The continuous likelihoods' log density and its gradient in closed form, compiled for the CPU.
+
+In torch it is forty small operations, whose overhead is a fifth of a sampler's step.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+
+from dubiety.runtime import jit
+from dubiety.runtime.jit import cached
+from dubiety.runtime.vectormath import exp, log, tanh
+
+_BLOCK = 1024  # rows summed in the working precision; the blocks are summed in float64
+
+
+@numba.njit(error_model="numpy")
+def _digamma(x: float) -> float:
+    total = 0.0
+    while x < 16:
+        total, x = total - 1 / x, x + 1
+    r = 1 / (x * x)
+    return total + math.log(x) - 0.5 / x - r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r / 240)))
+
+
+@numba.njit(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
+def _rows(
+    loc: Any, offset: Any, y: Any, settings: Any, by_loc: Any, by_offset: Any
+) -> tuple[float, float, float]:
+    """One target of one state. `tail` is ``1 / df``: zero for normal noise."""
+    real, (level, floor, swing, tail) = y.dtype.type, settings
+    one, value, by_level, by_tail = real(1), real(0), real(0), real(0)
+    squeeze, moves = (one / swing, one) if swing else (real(0), real(0))
+    power, normal = ((one / tail + one) / real(2), real(0)) if tail else (real(0), real(0.5))
+    for i in range(len(y)):
+        moved = tanh(offset[i] * squeeze)
+        above_floor = exp(level + swing * moved)
+        precision = one / (floor + above_floor)
+        z = (y[i] - loc[i]) * precision
+        crowding = one + tail * z * z
+        pull, excess = z * (one + tail) / crowding, log(crowding)
+        stretch = pull * z - one
+        by_log_scale = stretch * above_floor * precision
+        by_offset[i] = moves * by_log_scale * (one - moved * moved)
+        by_loc[i] = pull * precision
+        by_level += by_log_scale
+        by_tail += tail * stretch - excess
+        value += log(precision) - power * excess - normal * z * z
+    # The vector logarithm turns NaN into a number, but the gradient carries it through.
+    return value if math.isfinite(by_level) else real(math.nan), by_level, by_tail
+
+
+def _cached_entry() -> Any:
+    edition = jit.edition()
+
+    @cached(error_model="numpy")
+    def gradient(f, y, h, base, floor, levels, swing, df, value, by_f, by_h):  # type: ignore[no-untyped-def]
+        """Fill the last three. Rows come last in `f` and `y`. `df` is 0 if `h` ends with it."""
+        real, targets = f.dtype.type, len(y)
+        unused = np.empty_like(y[0])  # stands in for the offsets' gradient, where there are none
+        for s in range(len(f)):
+            degrees = df if df else 2 + math.exp(h[s, -1])
+            by_h[s], by_df = 0, 0.0
+            for t in range(targets):
+                place, second = min(t, levels - 1), len(f[s]) - targets + t
+                level = real(base[t] + (h[s, place] if levels else 0))
+                by_offset = by_f[s, second] if second > t else unused
+                settings = (level, real(floor[t]), real(swing), real(1 / degrees))
+                for start in range(0, y.shape[1], _BLOCK):
+                    rows = slice(start, start + _BLOCK)
+                    given = (f[s, t][rows], f[s, second][rows], y[t][rows], settings)
+                    part, by_level, by_tail = _rows(*given, by_f[s, t][rows], by_offset[rows])
+                    if levels:
+                        by_h[s, place] += by_level
+                    value[s] += part
+                    by_df += by_tail
+            half = degrees / 2
+            peak = (
+                0
+                if math.isinf(df)
+                else math.lgamma(half + 0.5) - math.lgamma(half) - math.log(half) / 2
+            )
+            value[s] += y.size * (peak - math.log(2 * math.pi) / 2)
+            if not df:
+                normaliser = y.size * (_digamma(half + 0.5) - _digamma(half))
+                by_h[s, -1] = (degrees - 2) / 2 * (normaliser + by_df)
+        return edition
+
+    return gradient
+
+
+gradient = _cached_entry()

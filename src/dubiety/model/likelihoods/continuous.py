@@ -1,0 +1,272 @@
+"""Likelihoods of real targets: a location from the network, plus noise."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubiety.errors import InputError, InputTypeError, require_positive
+from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, LocationScale
+from dubiety.model.likelihoods import compiled
+from dubiety.model.likelihoods.base import Likelihood, differentiate
+from dubiety.runtime.jit import compilable
+from dubiety.runtime.storage import UNSAVED
+
+# Input-dependent noise stays within a factor exp(_SWING) of the overall level, however far an
+# input lies from the data.
+_SWING = 2.0
+# Normal priors, as (mean, standard deviation): of the log of the noise as a share of the
+# targets' spread, and of log(df - 2).
+_NOISE_PRIOR = (-1.0, 2.0)
+_TAIL_PRIOR = (math.log(6), 1.0)
+# A target with at most this many values, each seen repeatedly, is taken to be rounded.
+_FEW_VALUES = 20
+
+
+def _floor(target: Tensor) -> float:
+    """The least scale for a rounded target, such as a rating; zero for any other.
+
+    Flexible noise would otherwise collapse onto the repeated values, where the density has no
+    bound. At this scale a density times the rounding step is at most 1, as a probability is.
+    """
+    values = target.unique()
+    if not 2 <= len(values) <= min(_FEW_VALUES, len(target) / 3):
+        return 0.0
+    return float(values.diff().min()) / math.sqrt(2 * math.pi)
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """What a likelihood takes from the targets, once it is bound to them."""
+
+    offset: Tensor  # (T,): the log scale when the hyperparameters are zero
+    floor: Tensor  # (T,): added to the scale
+    unit: Tensor  # (T,): the user's units in one of ours
+    mean: Tensor  # (H,): the hyperparameters' normal prior
+    precision: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Continuous(Likelihood):
+    """``y = f + scale * noise``, where the noise is normal or Student's t.
+
+    Unless it is fixed, the scale is learned: one for each target, or a shared one if
+    `per_output` is false. `noise_prior` is its prior, in the targets' units: any object with
+    ``log_prob(scale)``, such as ``torch.distributions.HalfCauchy(2.5)``. The default is a broad
+    log-normal about the targets' own spread.
+    """
+
+    per_output: bool = True
+    noise_prior: Any = field(default=None, metadata=UNSAVED)
+    # Set by `bound` and `for_warm_start`.
+    _calibration: Any = field(default=None, repr=False, compare=False)
+    _level: bool = field(default=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.noise_prior is not None and not hasattr(self.noise_prior, "log_prob"):
+            raise InputTypeError("noise_prior must be a distribution with a log_prob method.")
+        support = getattr(self.noise_prior, "support", None)
+        if support is not None and not support.check(torch.tensor([1e-30, 1e30])).all():
+            raise InputError("noise_prior must be defined for every positive scale.")
+        if self.fixed_scale is not None:
+            require_positive("The noise level", self.fixed_scale)
+            if self.noise_prior is not None:
+                raise InputError("Give a fixed noise level or a noise_prior, not both.")
+
+    @property
+    def pure(self) -> bool:  # type: ignore[override]
+        return self.noise_prior is None  # a distribution checks its arguments on the host
+
+    @property
+    def fixed_scale(self) -> float | None:
+        return None
+
+    @property
+    def varies(self) -> bool:
+        """Whether the network has a second half of outputs, which move the log scale."""
+        return False
+
+    @property
+    def fixed_df(self) -> float | None:
+        """The degrees of freedom: infinite for normal noise, and `None` if they are learned."""
+        return math.inf
+
+    @property
+    def learns_tails(self) -> bool:
+        return self.fixed_df is None
+
+    def degrees(self, h: Tensor) -> Tensor | None:
+        """The degrees of freedom ``(S, 1, 1)``; `None` for normal noise."""
+        if self.fixed_df is None:
+            return h[:, -1:, None].exp() + 2
+        return None if self.fixed_df == math.inf else h.new_full((len(h), 1, 1), self.fixed_df)
+
+    def bound(self, y: Tensor, unit: Tensor) -> Self:
+        """This likelihood for targets ``(N, T)`` that have been divided by `unit` ``(T,)``."""
+        spread = y.double().std(0, correction=0)
+        log_spread = spread.where(spread > 0, 1).log()
+        if self.fixed_scale is not None:
+            offset, priors = math.log(self.fixed_scale) - unit.log(), []
+        elif self.per_output:
+            offset, priors = log_spread, [_NOISE_PRIOR] * y.shape[1]
+        else:
+            offset, priors = (log_spread + unit.log()).mean() - unit.log(), [_NOISE_PRIOR]
+        mean, std = y.new_tensor(priors + [_TAIL_PRIOR] * self.learns_tails).reshape(-1, 2).T
+        can_spike = self.varies or self.fixed_df != math.inf
+        guarded = can_spike and self.fixed_scale is None and self.noise_prior is None
+        floor = y.new_tensor([_floor(column) if guarded else 0 for column in y.T])
+        if len(priors) < 2 and (offset == offset[0]).all() and not floor.any():
+            offset, floor, unit = offset[:1], floor[:1], unit[:1]  # for any number of outputs
+        return replace(self, _calibration=Calibration(offset.to(y), floor, unit, mean, std**-2))
+
+    def for_warm_start(self) -> Self:
+        # Input-dependent noise would explain away the rows that are not yet fitted.
+        return replace(self, _level=True)
+
+    def target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.varies or len(self._calibration.offset) > 1:
+            raise InputError(
+                f"X gives outputs of shape {output_shape}, unlike those of the fit, and each "
+                "output has a noise level of its own. Fit with per_output=False."
+            )
+        return output_shape
+
+    def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
+        if not self.varies:
+            return super().targets(y, output_shape)
+        if output_shape != (2 * y[0].numel(),):
+            need = "two outputs for each target: all the means, then all the log noise offsets"
+            raise self._mismatch(y, output_shape, need)
+        return y
+
+    def start(self, f: Tensor, y: Tensor) -> Tensor:
+        h = self._calibration.mean.repeat(len(f), 1)
+        if self.fixed_scale is None:
+            errors = (y - f[..., : y.shape[1]]).square().mean(1)
+            shares = (0.5 * errors.log() - self._calibration.offset).clamp(min=-10)
+            self._levels(h).copy_(shares if self.per_output else shares.mean(1, keepdim=True))
+        return h
+
+    def given(self, f: Tensor, h: Tensor) -> LocationScale:
+        loc, log_scale = f, self._calibration.offset.to(f)[None, None]
+        if self.fixed_scale is None:
+            log_scale = log_scale + self._levels(h)[:, None]
+        if self.varies:
+            loc, offset = f.chunk(2, 2)
+            if not self._level:
+                log_scale = torch.add(log_scale, (offset / _SWING).tanh(), alpha=_SWING)
+        return LocationScale(loc, log_scale.exp() + self._calibration.floor, self.degrees(h))
+
+    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        if not compilable(f):
+            return super().gradient(f, y, h)
+        return self.value_and_gradient(f, y, h)[1:]
+
+    def value_and_gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not compilable(f):
+            return super().value_and_gradient(f, y, h)
+        outputs = np.ascontiguousarray(f.numpy().transpose(0, 2, 1))
+        targets, hyper = np.ascontiguousarray(y.numpy().T), h.numpy().copy()
+        value, by_f, by_h = np.zeros(len(outputs)), np.empty_like(outputs), np.empty_like(hyper)
+        base, floor = self._calibration.offset.numpy(), self._calibration.floor.numpy()
+        if len(base) < len(targets):
+            base, floor = base.repeat(len(targets)), floor.repeat(len(targets))
+        levels = hyper.shape[1] - self.learns_tails
+        swing = _SWING if self.varies and not self._level else 0.0
+        df = float(self.fixed_df or 0)
+        compiled.gradient(
+            outputs, targets, hyper, base, floor, levels, swing, df, value, by_f, by_h
+        )
+        return (
+            torch.from_numpy(value),
+            torch.from_numpy(by_f.transpose(0, 2, 1)),
+            torch.from_numpy(by_h),
+        )
+
+    def level_shift(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
+        """The one change ``(H,)`` to every state's noise level that best explains the residuals."""
+        shift = torch.zeros_like(h[:1])
+        rows = len(y) if self.per_output else y.numel()
+        for _ in range(20):
+            slope = self.gradient(f, y, h + shift)[1].mean(0, keepdim=True)
+            self._levels(shift).add_((self._levels(slope) / (2 * rows)).clamp(max=0.5))
+        return shift[0]
+
+    def log_prior(self, h: Tensor) -> Tensor:
+        c = self._calibration
+        terms = 0.5 * (c.precision.log() - c.precision * (h - c.mean).square()) - LOG_ROOT_TWO_PI
+        if self.noise_prior is not None:
+            levels = self._levels(h)
+            log_scale = levels + (c.offset + c.unit.log())[: levels.shape[1]].to(h)
+            scale = log_scale.nan_to_num().clamp(-80, 80).exp()  # a diverged chain must not raise
+            given = self.noise_prior.log_prob(scale) + log_scale  # with the Jacobian
+            terms = torch.cat([given, terms[:, levels.shape[1] :]], 1)
+        return terms.sum(1)
+
+    def prior_gradient(self, h: Tensor) -> Tensor:
+        if self.noise_prior is None:
+            return (self._calibration.mean - h).mul_(self._calibration.precision)
+        return differentiate(self.log_prior, h)[0]
+
+    def _levels(self, h: Tensor) -> Tensor:
+        return h[:, :-1] if self.learns_tails else h
+
+
+@dataclass(frozen=True)
+class Gaussian(Continuous):
+    """Normal noise. `std` fixes its standard deviation."""
+
+    name = "gaussian"
+    std: float | None = None
+
+    @property
+    def fixed_scale(self) -> float | None:
+        return self.std
+
+
+@dataclass(frozen=True)
+class Heteroscedastic(Continuous):
+    """Normal noise that depends on the input.
+
+    The network has two outputs for each target: all the means ``m``, then all the offsets ``o``.
+    The log standard deviation is a learned level plus ``2 tanh(o / 2)``.
+    """
+
+    name = "heteroscedastic"
+
+    @property
+    def varies(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class StudentT(Continuous):
+    """Heavy-tailed noise, with `df` above 2 so that the variance is finite; learned by default.
+
+    `scale` fixes the scale. With `heteroscedastic`, the outputs are as for `Heteroscedastic`.
+    """
+
+    name = "student_t"
+    df: float | None = None
+    scale: float | None = None
+    heteroscedastic: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.df is not None:
+            require_positive("df", self.df, above=2)
+
+    @property
+    def fixed_scale(self) -> float | None:
+        return self.scale
+
+    @property
+    def varies(self) -> bool:
+        return self.heteroscedastic
+
+    @property
+    def fixed_df(self) -> float | None:
+        return self.df

@@ -1,0 +1,281 @@
+"""The predictive distribution: for each row, a mixture over the posterior's draws."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubiety.data import as_tensor, checked
+from dubiety.errors import InputError, NumericalError, UndefinedError, require_count
+from dubiety.model.distributions import mixture
+from dubiety.model.distributions.observation import Choices, Counts, LogScale, Observation
+from dubiety.model.likelihoods.base import require_whole
+from dubiety.runtime import budget
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A mixture's components, made one block of rows at a time."""
+
+    make: Callable[[slice], Observation]
+    rows: int
+    bytes_per_row: int
+    most_rows: int  # that `make` can take at once
+
+
+class Predictive:
+    """What a posterior says about new rows. Results are tensors, rows first, shaped as targets.
+
+    For numbers: `mean`, `std`, `epistemic_std`, `aleatoric_std`, `interval`, `quantile` and
+    `cdf`. For classes: `probs`, `entropy` and `mutual_information`. For both: `log_prob` and
+    `sample`. If the components are too large to keep, each result computes them afresh.
+    """
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        *,
+        binary: bool = False,
+        classes: Sequence[Any] | None = None,
+    ) -> None:
+        self.shape = (blocks.rows, *shape)
+        self.dtype = dtype
+        self.binary = binary  # `probs` is then the probability of a 1 alone
+        self._home: torch.device | None = None  # where results go, if not where they are made
+        self.classes = classes  # labels, which `log_prob` then takes in place of numbers
+        size = min(blocks.most_rows, budget.BLOCK_BYTES // blocks.bytes_per_row)
+        self._spans = list(budget.spans(blocks.rows, size))
+        keep = blocks.rows * blocks.bytes_per_row <= budget.CACHE_BYTES
+        self._kept = [blocks.make(span) for span in (self._spans if keep else self._spans[:1])]
+        self._make = None if keep else blocks.make
+
+    @classmethod
+    def joined(cls, parts: Sequence["Predictive"]) -> "Predictive":
+        """The rows of `parts`, in turn. They may come from different models of the same targets."""
+        whole = parts[0]._bare()
+        whole._kept, whole._spans, whole._make, rows = [], [], None, 0
+        for part in parts:
+            for family, span in part._components():
+                whole._kept.append(family)
+                whole._spans.append(slice(rows + span.start, rows + span.stop))
+            rows += len(part)
+        whole.shape = (rows, *whole.shape[1:])
+        return whole
+
+    def through(self, change: Callable[[Any], Observation]) -> "Predictive":
+        """This prediction, with `change` applied to its components."""
+        changed, make = self._bare(), self._make
+        changed._kept = [change(family) for family in self._kept]
+        changed._make = (lambda rows: change(make(rows))) if make else None
+        return changed
+
+    def to(self, device: torch.device | str) -> "Predictive":
+        """This prediction, with its results on `device`."""
+        moved = self._bare()
+        moved._home = torch.device(device)
+        return moved
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return (
+            f"Predictive({'classes' if self.is_classification else 'numbers'}, shape={self.shape})"
+        )
+
+    @property
+    def is_classification(self) -> bool:
+        return isinstance(self._kept[0], Choices)
+
+    @property
+    def is_nonnegative(self) -> bool:
+        """Whether a target below zero is impossible."""
+        return isinstance(self._kept[0], LogScale | Counts)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self._from_moments("mean", lambda m: m[0])
+
+    @cached_property
+    def std(self) -> Tensor:
+        """The standard deviation of a new observation: its square is the sum of the two below."""
+        return self._from_moments("std", lambda m: (m[1] + m[2]).sqrt())
+
+    @cached_property
+    def epistemic_std(self) -> Tensor:
+        """Doubt about the function, which more data would reduce."""
+        return self._from_moments("epistemic_std", lambda m: m[1].sqrt())
+
+    @cached_property
+    def aleatoric_std(self) -> Tensor:
+        """Noise in the observations, which more data would not reduce."""
+        return self._from_moments("aleatoric_std", lambda m: m[2].sqrt())
+
+    def quantile(self, q: Any) -> Tensor:
+        """The mixture's quantile. For a sequence of levels, they make a new first axis."""
+        levels = as_tensor(q, "q").double()
+        if levels.numel() == 0 or not ((levels > 0) & (levels < 1)).all():
+            raise InputError(f"Quantile levels must lie strictly between 0 and 1; got {q}.")
+
+        def solve(family: mixture.Numeric, _: slice) -> Tensor:
+            return torch.stack([mixture.quantile(family, v) for v in levels.flatten().tolist()], 1)
+
+        found = self.map("quantile", solve, classes=False).to(self.dtype)
+        return found.movedim(1, 0).reshape(*levels.shape, *self.shape)
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The central interval, as (lower, upper), that holds a new observation with `level`."""
+        if not 0 < level < 1:
+            raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")
+        lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
+        return lower, upper
+
+    def cdf(self, y: Any) -> Tensor:
+        """The probability of an observation at or below `y`: targets, or one threshold."""
+        values = as_tensor(y, "y")
+        targets = self._targets(values.expand(self.shape) if values.ndim == 0 else values)
+        return self._numeric("cdf", lambda family, rows: family.cdf(targets[rows]).mean(0))
+
+    def crps(self, y: Any) -> Tensor:
+        """The continuous ranked probability score of each target (Gneiting and Raftery 2007)."""
+        targets = self._targets(y)
+        return self._numeric("crps", lambda family, rows: mixture.crps(family, targets[rows]))
+
+    @cached_property
+    def probs(self) -> Tensor:
+        """Class probabilities ``(N, ..., classes)``; for a Bernoulli likelihood, those of a 1."""
+        found = self.map("probs", lambda f, _: f.log_probs.exp().mean(0), classes=True)
+        found = found.reshape(*self.shape, -1).to(self.dtype)
+        return found[..., 1] if self.binary else found
+
+    @cached_property
+    def entropy(self) -> Tensor:
+        """Total uncertainty, in nats."""
+        found = self.map("entropy", lambda f, _: _entropy(f.log_probs.exp().mean(0)), classes=True)
+        return found.reshape(self.shape).to(self.dtype)
+
+    @cached_property
+    def mutual_information(self) -> Tensor:
+        """The part of the entropy that is doubt about the function."""
+
+        def information(family: Choices, _: slice) -> Tensor:
+            probs = family.log_probs.exp()
+            return (_entropy(probs.mean(0)) - _entropy(probs).mean(0)).clamp(min=0)
+
+        found = self.map("mutual_information", information, classes=True)
+        return found.reshape(self.shape).to(self.dtype)
+
+    def log_prob(self, y: Any) -> Tensor:
+        """The log density or log probability ``(N,)`` of each row's targets."""
+        targets = self._targets(y)
+        found = self.map("log_prob", lambda f, rows: mixture.log_prob(f, targets[rows]))
+        return found.to(self.dtype)
+
+    def sample(self, n: int, *, seed: int = 0) -> Tensor:
+        """`n` new observations for each row, ``(n, N, ...)``. Rows are drawn independently."""
+        require_count("n", n)
+        require_count("seed", seed, 0)
+        budget.require(8 * n * self.shape[0] * self._width, f"{n:,} samples", "Ask for fewer.")
+        found = self.map("sample", lambda f, rows: f.sample(n, [seed, rows.start]).movedim(0, 1))
+        dtype = torch.long if self.is_classification else self.dtype
+        return found.movedim(1, 0).reshape(n, *self.shape).to(self._home or self._device, dtype)
+
+    def targets(self, y: Any) -> Tensor:
+        """`y` as checked numbers ``(N, T)`` in float64. Nothing broadcasts."""
+        return self._targets(y).to(self._home)
+
+    def _targets(self, y: Any) -> Tensor:
+        if self.classes is not None:
+            numbers = {label: number for number, label in enumerate(self.classes)}
+            labels = as_labels(y)
+            if unknown := [label for label in labels if label not in numbers]:
+                raise InputError(f"y holds the class {unknown[0]!r}, which the fit did not see.")
+            y = [numbers[label] for label in labels]
+        values = checked(y, "y")
+        if len(values) != len(self) or [n for n in values.shape if n != 1] != [
+            n for n in self.shape if n != 1
+        ]:
+            raise InputError(f"y has shape {tuple(values.shape)}, but the prediction {self.shape}.")
+        if isinstance(first := self._kept[0], Choices):
+            classes = first.log_probs.shape[-1]
+            require_whole(
+                values, f"class numbers from 0 to {classes - 1}", classes, len(self.shape) > 1
+            )
+        return values.reshape(len(self), -1).to(self._device, torch.float64)
+
+    @property
+    def _width(self) -> int:
+        return int(np.prod(self.shape[1:]))
+
+    @property
+    def _device(self) -> torch.device:
+        first = self._kept[0]
+        first = first.base if isinstance(first, LogScale) else first
+        return (first.log_probs if isinstance(first, Choices) else first.mean).device
+
+    def _bare(self) -> "Predictive":
+        """A copy without cached results."""
+        bare = copy.copy(self)
+        for name, member in vars(Predictive).items():
+            if isinstance(member, cached_property):
+                vars(bare).pop(name, None)
+        return bare
+
+    def _components(self) -> Iterator[tuple[Observation, slice]]:
+        for i, span in enumerate(self._spans):
+            yield self._make(span) if self._make and i else self._kept[i], span
+
+    @cached_property
+    def _moments(self) -> Tensor:
+        """The mean and the two variances ``(3, N, O)``, from one pass over the blocks."""
+
+        def moments(f: mixture.Numeric, _: slice) -> Tensor:
+            variances = mixture.epistemic_variance(f), mixture.aleatoric_variance(f)
+            return torch.stack([f.mean.mean(0), *variances], 1)
+
+        return self.map("The mean or variance", moments).movedim(1, 0)
+
+    def _from_moments(self, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
+        self._require_kind(name, classes=False)
+        return function(self._moments).reshape(self.shape).to(self.dtype, copy=True)
+
+    def _require_kind(self, name: str, classes: bool | None) -> None:
+        if classes not in (None, self.is_classification):
+            kind, other = ("numbers", "mean and std") if classes else ("classes", "probs")
+            raise UndefinedError(f"A prediction of {kind} has no {name}; it has {other}.")
+
+    def _numeric(self, name: str, function: Callable[[mixture.Numeric, slice], Tensor]) -> Tensor:
+        return self.map(name, function, classes=False).reshape(self.shape).to(self.dtype)
+
+    def map(
+        self, name: str, function: Callable[[Any, slice], Tensor], classes: bool | None = None
+    ) -> Tensor:
+        """Join ``function(components, rows)`` over the blocks. `name` is for messages."""
+        self._require_kind(name, classes)
+        # Filled in place: many small results, left among the large temporaries, fragment the heap.
+        result = torch.empty(0)
+        for family, span in self._components():
+            part = function(family, span)
+            result = result if span.start else part.new_empty(len(self), *part.shape[1:])
+            result[span] = part
+        if result.isnan().any():
+            raise NumericalError(
+                f"{name} overflowed: some rows lie too far from the training data."
+            )
+        return result.to(self._home)
+
+
+def as_labels(y: Any) -> list[Any]:
+    """Class labels as a flat list of Python values."""
+    return list(np.asarray(y).reshape(-1).tolist())
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    return torch.special.entr(probs).sum(-1)

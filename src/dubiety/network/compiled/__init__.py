@@ -1,0 +1,1 @@
+"""Dense networks on Numba kernels."""

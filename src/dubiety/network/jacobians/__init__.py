@@ -1,0 +1,1 @@
+"""A network linearised in its weights."""

@@ -1,0 +1,1 @@
+"""Services with no statistics in them: memory, seeds, files, processes and compilation."""

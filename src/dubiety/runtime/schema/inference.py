@@ -1,0 +1,33 @@
+"""Stored classes, and their migrations: inference."""
+
+from dubiety.runtime.schema.nodes import Step, to
+
+TAGS = {
+    "posterior": "inference.posterior:SavedPosterior",
+    "posterior.samples": "inference.samples:Samples",
+    "posterior.chains": "sampling.chains:MarkovChains",
+    "sampling.diagnostics": "sampling.diagnostics:Diagnostics",
+    "method.map": "ensembles.map:MAP",
+    "method.ensemble": "ensembles.ensemble:Ensemble",
+    "method.mclmc": "sampling.mclmc:MCLMC",
+    "method.hmc": "sampling.full_batch:HMC",
+    "method.nuts": "sampling.full_batch:NUTS",
+    "method.mala": "sampling.full_batch:MALA",
+    "method.sgld": "sampling.minibatch:SGLD",
+    "method.sghmc": "sampling.minibatch:SGHMC",
+}
+
+FROM_VERSION_1: dict[str, Step] = {
+    "SavedPosterior": to("posterior"),
+    "Samples": to("posterior.samples"),
+    "MarkovChains": to("posterior.chains"),
+    "Diagnostics": to("sampling.diagnostics"),
+    "MAP": to("method.map"),
+    "Ensemble": to("method.ensemble"),
+    "MCLMC": to("method.mclmc"),
+    "HMC": to("method.hmc"),
+    "NUTS": to("method.nuts"),
+    "MALA": to("method.mala"),
+    "SGLD": to("method.sgld"),
+    "SGHMC": to("method.sghmc"),
+}

@@ -1,0 +1,29 @@
+"""Stored classes, and their migrations: variational."""
+
+from dubiety.runtime.schema.nodes import Step, to
+
+TAGS = {
+    "method.vi": "variational.methods:VI",
+    "method.bbb": "variational.methods:BayesByBackprop",
+    "method.alpha": "variational.methods:AlphaDivergence",
+    "method.pbp": "variational.pbp:PBP",
+    "method.dropout": "variational.dropout:Dropout",
+    "posterior.variational": "variational.posterior:Variational",
+    "variational.normal": "variational.normal:VariationalNormal",
+    "posterior.propagated": "variational.pbp:Propagated",
+    "posterior.column_dropout": "variational.dropout:ColumnDropout",
+    "posterior.network_dropout": "variational.dropout:NetworkDropout",
+}
+
+FROM_VERSION_1: dict[str, Step] = {
+    "VI": to("method.vi"),
+    "BayesByBackprop": to("method.bbb"),
+    "AlphaDivergence": to("method.alpha"),
+    "PBP": to("method.pbp"),
+    "Dropout": to("method.dropout"),
+    "Variational": to("posterior.variational"),
+    "VariationalNormal": to("variational.normal"),
+    "Propagated": to("posterior.propagated"),
+    "ColumnDropout": to("posterior.column_dropout"),
+    "NetworkDropout": to("posterior.network_dropout"),
+}

@@ -1,0 +1,98 @@
+"""What every sampler's run has: a number of draws that fits in memory, and an outcome."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from dubiety.errors import UndefinedError
+from dubiety.inference import training
+from dubiety.inference.samples import Samples
+from dubiety.model.distributions.observation import LocationScale
+from dubiety.model.joint import Model
+from dubiety.runtime import budget
+from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.sampling.kernels.density import Chains
+
+# What the draws may take, unless the user asks for a number of them.
+_DRAW_BYTES = 256 << 20
+# Vectors that a chain works with, besides its draws.
+_WORKING = 16
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A finished run."""
+
+    draws: Tensor
+    diagnostics: Diagnostics
+    notes: dict[str, str]
+
+
+def draws_within_budget(model: Model, chains: int, asked: int | None, usual: int) -> int:
+    """The number of draws, within the memory budget."""
+    size = model.network.size
+    each = chains * size * model.network.dtype.itemsize
+    draws = asked or min(usual, max(4, _DRAW_BYTES // each))
+    budget.require(
+        (draws + _WORKING) * each,
+        f"{chains} chains of {draws:,} draws of {size:,} weights",
+        "Use fewer draws or chains, or parameters='last_layer'.",
+    )
+    return draws
+
+
+def outcome(
+    model: Model, chains: Chains, diagnostics: Diagnostics, plan: training.Plan, text: str
+) -> Outcome:
+    notes = {
+        "warm start": "the weights given" if model.pretrained else str(plan),
+        "sampling": text,
+        "diagnostics": diagnostics.verdict,
+    }
+    return Outcome(chains.draws, diagnostics, notes)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MarkovChains(Samples):
+    """`Samples` with `diagnostics`, and an export to ArviZ."""
+
+    @classmethod
+    def of(cls, model: Model, outcome: Outcome) -> Self:
+        return cls(
+            predictor=model.predictor,
+            states=outcome.draws,
+            notes=outcome.notes,
+            results={"diagnostics": outcome.diagnostics},
+        )
+
+    def to_arviz(self) -> Any:
+        """An ``xarray.DataTree`` for ArviZ, which needs the package ``arviz-base``.
+
+        Its ``posterior`` holds each random parameter and, for real targets, ``noise_scale`` and
+        ``noise_df``, in the user's units. ``sample_stats`` holds the log joint as ``lp``, and
+        ``predictions`` the traces by which the run was judged.
+        """
+        try:
+            from arviz_base import from_dict
+        except ImportError as error:
+            raise UndefinedError("The export needs `pip install arviz-base`.") from error
+        network, states = self.predictor.network, self.states.flatten(0, 1)
+        tensors = self._raw(states[:, : network.size])
+        drawn = {name: tensors[name] for name in network.layout.slots}
+        outputs = states.new_zeros(len(states), 1, *network.output_shape).flatten(1)[:, None]
+        family = self.predictor.given(outputs, states[:, network.size :])
+        if isinstance(family, LocationScale) and states.shape[1] > network.size:
+            drawn["noise_scale"] = family.scale.expand_as(family.loc)[:, 0]
+            if family.df is not None:
+                drawn["noise_df"] = family.df.flatten()
+        groups = {
+            "posterior": {k: t.unflatten(0, self.states.shape[:2]) for k, t in drawn.items()},
+            "sample_stats": {"lp": self.diagnostics.log_joint},
+            "predictions": {"mean": self.diagnostics.predictions},
+        }
+        arrays: Any = {
+            group: {name: t.transpose(0, 1).numpy(force=True) for name, t in members.items()}
+            for group, members in groups.items()
+        }
+        return from_dict(arrays, sample_dims=["chain", "draw"], check_conventions=False)

@@ -1,0 +1,184 @@
+"""Samplers with an accept step, on all rows: Hamiltonian, No-U-Turn and Langevin."""
+
+import math
+from dataclasses import dataclass
+
+from dubiety.errors import InputError, require_count, require_positive
+from dubiety.inference import starts, training
+from dubiety.inference.method import Method, Run
+from dubiety.inference.sharing import Share
+from dubiety.model.joint import Model
+from dubiety.sampling.chains import MarkovChains, Outcome, draws_within_budget, outcome
+from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.sampling.kernels import adaptation
+from dubiety.sampling.kernels.hamiltonian import Metropolis, Transition
+from dubiety.sampling.kernels.metric import DENSE_SIZE
+from dubiety.sampling.kernels.no_u_turn import NoUTurn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trajectories:
+    """The options that `HMC` and `NUTS` share. The latter describes them."""
+
+    chains: int = 4
+    warmup: int | None = None
+    draws: int | None = None
+    max_steps: int | None = None
+    acceptance: float = 0.8
+
+    def check(self) -> None:
+        check_trajectories(self.acceptance, self.max_steps)
+
+    def sample(self, model: Model, run: Run, kernel: Transition) -> Outcome:
+        return sample(model, run, kernel, chains=self.chains, warmup=self.warmup, draws=self.draws)
+
+
+def check_trajectories(acceptance: float, max_steps: int | None = None) -> None:
+    if max_steps is not None:
+        require_count("max_steps", max_steps)
+    require_positive("acceptance", acceptance)
+    if acceptance >= 1:
+        raise InputError(f"acceptance is a probability, so must be below 1, not {acceptance}.")
+
+
+def affordable(model: Model, effort: float) -> int:
+    """The gradients that a full-batch chain takes by default: fewer if they are dear."""
+    work = model.network.size * len(model.data)
+    return math.ceil(effort * min(100_000, max(2000, 4e7 / math.sqrt(work))))
+
+
+def transitions(model: Model, effort: float) -> int:
+    """How many long trajectories to take by default, in warm-up and again for draws."""
+    usual = 500 if model.network.size <= DENSE_SIZE else min(200, affordable(model, 1) / 100)
+    return math.ceil(max(40, usual) * math.sqrt(effort))
+
+
+def longest(model: Model, effort: float) -> int:
+    """The most steps in a trajectory that the default budget allows."""
+    share = affordable(model, effort) / (2 * transitions(model, effort))
+    return 2 ** min(10, max(4, round(math.log2(share))))
+
+
+def sample(
+    model: Model,
+    run: Run,
+    kernel: Transition,
+    *,
+    chains: int,
+    warmup: int | None,
+    draws: int | None,
+    thinning: int = 1,
+) -> Outcome:
+    """Run a Hamiltonian kernel on all rows."""
+    usual = transitions(model, run.effort)
+    draws, warmup = draws_within_budget(model, chains, draws, usual), warmup or usual * thinning
+    plan = training.Plan.for_model(model, min(1, run.effort))
+    with (
+        run.progress("Sampling", warmup + draws * thinning + 1) as advance,
+        Share.of(model, chains, run.generator) as share,
+    ):
+        start = starts.trained(
+            share.model, share.count, plan, share.generator, lambda _: advance(0)
+        )
+        advance(1)
+        result = adaptation.sample(
+            kernel,
+            share.model,
+            start,
+            warmup=warmup,
+            draws=draws,
+            thinning=thinning,
+            generator=share.generator,
+            advance=advance,
+        )
+    result = result.gathered(share.ranks)
+    mass = "dense" if start.shape[1] <= DENSE_SIZE else "diagonal"
+    text = (
+        f"{chains} chains; each tuned its step and {mass} mass matrix for {warmup:,} moves, then "
+        f"took {draws:,} draws about {result.steps:,.0f} steps apart"
+    )
+    return outcome(model, result, Diagnostics.of(model, result, local=False), plan, text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HMC(Trajectories, Method):
+    """Leapfrog trajectories under ``H = -log p(w | y) + p' M^-1 p / 2`` (Neal 1995).
+
+    The end of each is accepted with probability ``min(1, exp(-change in H))``. Warm-up tunes
+    the step size, the mass matrix ``M`` and the trajectories' length, which is drawn afresh each
+    time and stays within `max_steps`. The options are as for `NUTS`.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), HMC(warmup=100, draws=200)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x), noise, method=method)
+    >>> round(posterior.sample_weights(800)["bias"].std().item(), 1)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "hmc"
+
+    def fit(self, model: Model, run: Run) -> MarkovChains:
+        limit = self.max_steps or 2 * longest(model, run.effort)  # the mean is half of it
+        kernel = Metropolis(self.acceptance, min(8, limit), limit)
+        return MarkovChains.of(model, self.sample(model, run, kernel))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS(Trajectories, Method):
+    """The No-U-Turn sampler (Hoffman and Gelman 2014): the reference for small models.
+
+    Each of the `chains` tunes its step size and mass matrix for `warmup` trajectories, and then
+    keeps `draws`. A trajectory runs until it turns back, or for `max_steps`. A higher
+    `acceptance` gives smaller steps. It warns unless the chains agree.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), NUTS(warmup=60, draws=150)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x), noise, method=method)
+    >>> round(posterior.sample_weights(600)["bias"].std().item(), 1)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "nuts"
+
+    def fit(self, model: Model, run: Run) -> MarkovChains:
+        kernel = NoUTurn(self.acceptance, self.max_steps or longest(model, run.effort))
+        return MarkovChains.of(model, self.sample(model, run, kernel))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MALA(Method):
+    """The Metropolis-adjusted Langevin algorithm (Roberts and Tweedie 1996).
+
+    It proposes ``w + e**2 / 2 * S grad log p(w | y) + N(0, e**2 S)``, and accepts or rejects.
+    The step ``e`` and the matrix ``S`` are tuned for `warmup` steps; then `draws` are kept,
+    `thinning` steps apart. It moves as a random walk does, so needs far more steps than `NUTS`.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), MALA(warmup=200, thinning=1)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x), noise, method=method)
+    >>> round(posterior.sample_weights(2000)["bias"].std().item(), 1)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "mala"
+    chains: int = 4
+    warmup: int | None = None
+    draws: int | None = None
+    thinning: int | None = None
+    acceptance: float = 0.574  # the best in many dimensions (Roberts and Rosenthal 1998)
+
+    def check(self) -> None:
+        check_trajectories(self.acceptance)
+
+    def fit(self, model: Model, run: Run) -> MarkovChains:
+        thinning = min(2 + model.network.size, longest(model, run.effort) // 3)
+        outcome = sample(
+            model,
+            run,
+            Metropolis(self.acceptance, 1),
+            chains=self.chains,
+            warmup=self.warmup,
+            draws=self.draws,
+            thinning=self.thinning or thinning,
+        )
+        return MarkovChains.of(model, outcome)

@@ -1,0 +1,1 @@
+"""The samplers' transitions. They see a log density and nothing else."""

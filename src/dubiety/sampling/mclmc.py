@@ -1,0 +1,139 @@
+"""The default method: an ensemble of short microcanonical chains."""
+
+import math
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from dubiety.errors import require_positive
+from dubiety.inference import starts, training
+from dubiety.inference.method import Method, Run
+from dubiety.inference.sharing import Share
+from dubiety.model.joint import Model
+from dubiety.model.likelihoods import Continuous
+from dubiety.runtime.progress import Advance
+from dubiety.sampling import chains
+from dubiety.sampling.chains import MarkovChains
+from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.sampling.kernels import microcanonical
+from dubiety.sampling.kernels.density import Chains
+from dubiety.sampling.kernels.microcanonical import STEPS
+
+
+@dataclass(frozen=True)
+class Course:
+    """What each chain does once it has been trained."""
+
+    warmup: int
+    draws: int
+    thinning: int
+    tolerance: float
+
+    @property
+    def steps(self) -> int:
+        return self.warmup + self.draws * self.thinning
+
+    def sample(
+        self, model: Model, start: Tensor, generator: torch.Generator, advance: Advance
+    ) -> Chains:
+        options = asdict(self)
+        return microcanonical.sample(model, start, generator=generator, advance=advance, **options)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.warmup:,} tuning steps, then {self.draws:,} draws {self.thinning:,} steps apart"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MCLMC(Method):
+    """Microcanonical Langevin Monte Carlo (Robnik et al. 2023), from optimised starting points.
+
+    Each chain is trained by Adam from its own random start (Sommer et al. 2025), tunes itself
+    for `warmup` steps, and then, with the tuning frozen, keeps `draws` states `thinning` steps
+    apart. A step uses every row. On a network each chain stays near its own mode, so the result
+    is an ensemble of local posteriors. `tolerance` is the variance of the energy error per
+    dimension: smaller is less biased, and slower.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise = dubiety.likelihoods.Gaussian(std=1.0)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x), noise, method="mclmc")
+    >>> round(posterior.sample_weights(1000)["bias"].std().item(), 1)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "mclmc"
+    table_noise = "robust"
+    chains: int = 6
+    warmup: int | None = None
+    draws: int | None = None
+    thinning: int | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tolerance is not None:
+            require_positive("tolerance", self.tolerance)
+
+    def fit(self, model: Model, run: Run) -> MarkovChains:
+        course = self.course(model, usual_steps(model.network.size, len(model.data), run.effort))
+        plan = training.Plan.for_model(model, run.effort)
+        with (
+            run.progress("Sampling", plan.steps + course.steps) as advance,
+            Share.of(model, self.chains, run.generator) as share,
+        ):
+            start = starts.trained(share.model, share.count, plan, share.generator, advance)
+            chains = course.sample(share.model, start, share.generator, advance)
+        chains = chains.gathered(share.ranks)
+        notes = {
+            "warm start": str(plan),
+            "sampling": f"{self.chains} local chains; each took {course}",
+        }
+        diagnostics = Diagnostics.of(model, chains, local=True)  # before the noise is pooled
+        notes["diagnostics"] = diagnostics.verdict
+        return MarkovChains(
+            predictor=model.predictor,
+            states=with_pooled_noise(model, chains.draws),
+            notes=notes,
+            results={"diagnostics": diagnostics},
+        )
+
+    def course(self, model: Model, steps: float) -> Course:
+        """The options, completed for a chain of about so many `steps`."""
+        size = model.network.size
+        usual = math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
+        draws = chains.draws_within_budget(model, self.chains, self.draws, usual)
+        return Course(
+            warmup=STEPS * math.ceil((self.warmup or steps / 2) / STEPS),
+            draws=draws,
+            thinning=STEPS * max(1, round((self.thinning or steps / 2 / draws) / STEPS)),
+            tolerance=self.tolerance or min(6e-3, max(1e-4, 4e-6 * size)),
+        )
+
+
+def usual_steps(weights: int, rows: int, effort: float = 1.0) -> float:
+    """Dear steps are fewer. A small model can be sampled nearly exactly, and is."""
+    steps = effort * min(3400, max(400, 7.5e6 / math.sqrt(weights * rows)))
+    # With more weights than rows the warm start overfits, and takes this long to forget.
+    return max(steps, 800) if weights > rows else steps
+
+
+def with_pooled_noise(model: Model, draws: Tensor) -> Tensor:
+    """Take out of the noise what the chains' disagreement already counts.
+
+    A chain that fits the training rows imperfectly calls its own error noise, and pooling counts
+    that error again as epistemic. So the noise level moves as it would if every chain had the
+    pooled mean. Where the chains agree on the training rows, nothing changes.
+    """
+    likelihood, size = model.likelihood, model.network.size
+    if not isinstance(likelihood, Continuous) or likelihood.fixed_scale is not None:
+        return draws
+    sample = model.data.spread(1024)
+    states = draws[:: math.ceil(len(draws) / 16)]
+    h, f = states.flatten(0, 1)[:, size:], model.network.forward_all(states.flatten(0, 1), sample.x)
+    separate = likelihood.level_shift(f, sample.y, h)
+    means = f.unflatten(0, states.shape[:2])[..., : sample.y.shape[1]]
+    means += means.mean((0, 1)) - means.mean(0)
+    draws[..., size:] += (likelihood.level_shift(f, sample.y, h) - separate).clamp(max=0)
+    return draws

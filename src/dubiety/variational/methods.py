@@ -1,0 +1,200 @@
+"""The methods that fit a normal distribution to the weights."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+
+from torch import Tensor
+
+from dubiety.errors import InputError, require_count
+from dubiety.inference.method import Method, Run
+from dubiety.model.joint import Model
+from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.model.priors.scale_mixture import MixtureDensity
+from dubiety.network.local_reparameterisation import Local
+from dubiety.runtime.fast_normals import NormalPool
+from dubiety.variational import loop
+from dubiety.variational.covariances import Correlated, Covariance, Factorised
+from dubiety.variational.gradients import Analytic, Estimator, Graves, LocallySampled, Sampled
+from dubiety.variational.objectives import GammaNoise
+from dubiety.variational.posterior import Variational
+from dubiety.variational.schedule import Training, magnitudes, stacks_cheaply
+
+_CHOICES = {
+    "covariance": ("diagonal", "lowrank", "full"),
+    "estimator": ("auto", "weights", "local", "graves", "analytic"),
+}
+# Beyond this many weights, matrix products dominate a step, and local noise doubles them.
+_LOCAL_WEIGHTS = 150_000
+
+
+@dataclass(frozen=True)
+class VI(Training, Method):
+    """The normal ``q`` that maximises ``E[log p(y | w, X)] - KL(q || p)``, a bound on the evidence.
+
+    Args:
+        covariance: ``"diagonal"`` (Hinton and van Camp 1993; Graves 2011), ``"full"`` (Barber and
+            Bishop 1998) or ``"lowrank"``: a diagonal plus `rank` columns. Under the automatic prior
+            the weights' precisions have free-form Gamma factors; with the last two, so has the
+            precision of gaussian noise.
+        estimator: For a diagonal covariance, how gradients are found: from draws of the
+            ``"weights"``, by ``"local"`` reparameterisation, as ``"graves"`` did, or from
+            ``"analytic"`` moments.
+        samples: Draws of the weights in a step.
+        temperature: The weight of the divergence in training. By default it is 1, and less for a
+            network so large, or so well trained, that the weights' noise would drown the data.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> noise = dubiety.likelihoods.Gaussian(std=1.0)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), (x, 2 * x), noise, method="vi")
+    >>> round(posterior.sample_weights(1000)["bias"].std().item(), 1)  # 1 / sqrt(100)
+    0.1
+    """
+
+    name = "vi"
+    table_hidden = (50,)
+    covariance: str = "diagonal"
+    _: KW_ONLY
+    rank: int = 8
+    estimator: str = "auto"
+
+    def check(self) -> None:
+        super().check()
+        require_count("rank", self.rank)
+        for option, choices in _CHOICES.items():
+            if (value := getattr(self, option)) not in choices:
+                raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+        if self.covariance != "diagonal" and self.estimator not in ("auto", "weights"):
+            raise InputError(f"estimator={self.estimator!r} needs covariance='diagonal'.")
+
+    @property
+    def table_noise(self) -> str:  # type: ignore[override]
+        plain = self.estimator == "analytic" or self.covariance != "diagonal"
+        return "gaussian" if plain else "robust"
+
+    def fit(self, model: Model, run: Run) -> Variational:
+        schedule = self.schedule(model, run.effort)
+        start, size = model.start(1, run.generator)[0], model.network.size
+        draws, noise = schedule.draws, NormalPool(start, run.generator)
+        family: Covariance
+        predictor, gamma = model.predictor, None
+        if self.covariance == "diagonal":
+            family = Factorised(self._estimator(model, draws, noise), draws, noise)
+        else:
+            if GammaNoise.suits(model.likelihood):
+                gamma = GammaNoise(model, start[size:])
+                model, start = model.using(likelihood=gamma), start[:size]
+            rank = min(self.rank, len(start)) if self.covariance == "lowrank" else None
+            family = Correlated(len(start), rank, draws, noise)
+        solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)
+        if gamma:
+            gamma.rate = model.data.pooled(gamma.rate)
+        posterior = Variational.of(
+            model, solution, schedule, run.generator, {"family": str(family)}
+        )
+        levels = gamma.levels(len(posterior.levels)) if gamma else posterior.levels
+        return replace(posterior, predictor=predictor, levels=levels)
+
+    def _estimator(self, model: Model, draws: int, noise: NormalPool) -> Estimator:
+        if self.estimator == "analytic":
+            return Analytic(model)
+        if self.estimator == "local" or (
+            self.estimator == "auto" and draws == 1 and _local_helps(model)
+        ):
+            return LocallySampled(model, noise)
+        return (Graves if self.estimator == "graves" else Sampled)(draws, noise)
+
+
+def _local_helps(model: Model) -> bool:
+    """Whether it would cover every matrix, in a network so small that it adds little time."""
+    network = model.network
+    matrices = [slot for slot in network.layout if len(slot.shape) > 1]
+    if stacks_cheaply(model) or network.size > _LOCAL_WEIGHTS or not matrices:
+        return False
+    return len(Local(network).slots) == len(matrices)
+
+
+# The automatic mixture's first scales, as multiples of a tensor's natural size.
+_WIDE, _NARROW = 1.4, 0.14
+
+
+@dataclass(frozen=True, kw_only=True)
+class BayesByBackprop(Training, Method):
+    """Independent normal weights under a scale-mixture prior (Blundell et al. 2015).
+
+    It maximises ``E[log p(y | w) + log p(w) - log q(w)]`` by reparameterised draws, `samples` of
+    them a step. In place of the automatic prior, each tensor gets a mixture whose components are
+    learned; ``prior=dubiety.priors.ScaleMixture(...)`` states one instead. The narrow component
+    gathers the weights that are not needed, so the posterior prunes well. `temperature` is as
+    for `VI`.
+
+    >>> net = torch.nn.Linear(4, 1)
+    >>> x = torch.randn(200, 4)
+    >>> posterior = dubiety.fit(net, (x, x[:, 2] + torch.randn(200) / 10), "gaussian", method="bbb")
+    >>> posterior.prune(0.75).sample_weights(1)["weight"].round().flatten().abs()
+    tensor([0., 0., 1., 0.])
+    """
+
+    name = "bbb"
+    table_hidden = (50,)
+    table_noise = "robust"
+
+    def fit(self, model: Model, run: Run) -> Variational:
+        start, notes = model.start(1, run.generator)[0], {}
+        if isinstance(model.prior, GroupDensity):
+            model = replace(model, prior=_automatic_mixture(model, start))
+            notes["prior"] = "a scale mixture for each tensor, with learned components"
+        schedule = self.schedule(model, run.effort)
+        draws, noise = schedule.draws, NormalPool(start, run.generator)
+        family = Factorised(Sampled(draws, noise), draws, noise)
+        solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)
+        return Variational.of(
+            model, solution, schedule, run.generator, notes | {"family": str(family)}
+        )
+
+
+def _automatic_mixture(model: Model, start: Tensor) -> MixtureDensity:
+    layout, sizes, parts = model.network.layout, magnitudes(model, start), {}
+    for slot in layout:
+        unit = float(sizes[slot.span.start]) if model.pretrained else slot.fan_in**-0.5
+        parts[slot.name] = (0.5, _WIDE * unit, _NARROW * unit)
+    return MixtureDensity(layout, parts, start.new_empty(0), learn=True)
+
+
+@dataclass(frozen=True)
+class AlphaDivergence(Training, Method):
+    """Independent normal weights, fitted by black-box alpha (Hernández-Lobato et al. 2016).
+
+    In the form of Li and Gal (2017), it maximises
+    ``sum_rows log E[p(y | w, x)**alpha] / alpha - KL(q || p)``, with `samples` draws for each
+    expectation. At ``alpha=0`` that is `VI`. Towards 1 it scores the mixture's predictions rather
+    than each draw's, and gives a wider posterior. `temperature` is as for `VI`.
+
+    >>> x = torch.linspace(-1, 1, 100)[:, None]
+    >>> method = dubiety.methods.AlphaDivergence(alpha=0.5, epochs=500)
+    >>> data = (x, 2 * x + torch.randn(100, 1) / 10)
+    >>> posterior = dubiety.fit(torch.nn.Linear(1, 1), data, "gaussian", method=method)
+    >>> round(posterior.predict([[1.0]]).mean.item())
+    2
+    """
+
+    name = "alpha"
+    table_hidden = (50,)
+    table_noise = "heteroscedastic"
+    alpha: float = 0.5
+
+    def check(self) -> None:
+        super().check()
+        if not (hasattr(self.alpha, "__float__") and 0 <= self.alpha <= 1):
+            raise InputError(f"alpha must be a number from 0 to 1, not {self.alpha!r}.")
+        if self.samples is not None:
+            require_count("samples", self.samples, 2)  # with one, alpha has no effect
+
+    def fit(self, model: Model, run: Run) -> Variational:
+        schedule = self.schedule(model, run.effort)
+        start = model.start(1, run.generator)[0]
+        draws = self.samples or (8 if stacks_cheaply(model) else 4)
+        schedule = replace(schedule, draws=draws, alpha=self.alpha)
+        noise = NormalPool(start, run.generator)
+        family = Factorised(Sampled(draws, noise), draws, noise)
+        solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)
+        notes = {"family": str(family), "objective": f"alpha-divergence, alpha = {self.alpha:g}"}
+        return Variational.of(model, solution, schedule, run.generator, notes)

@@ -1,0 +1,144 @@
+"""Posteriors that make their draws afresh from a few parameters."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from dubiety import data
+from dubiety.data import Inputs
+from dubiety.errors import InputError
+from dubiety.inference.posterior import Posterior
+from dubiety.model.distributions.observation import Observation
+from dubiety.model.joint import Model
+from dubiety.model.predictive import Blocks
+from dubiety.runtime import budget, randomness
+from dubiety.variational import loop
+from dubiety.variational.normal import VariationalNormal
+from dubiety.variational.schedule import TrainingPlan, stacks_cheaply
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Parametric(Posterior):
+    """Predicts with the same draws every time, of which only a few are held at once."""
+
+    levels: Tensor  # (draws, H): the likelihood's hyperparameters, for each draw
+
+    @staticmethod
+    def draws_for(model: Model) -> int:
+        """How many draws a prediction should mix."""
+        if not stacks_cheaply(model):
+            return 64
+        return 2 * min(1024, max(32, int(5e5 / model.network.size**0.5) // 100))
+
+    def _blocks(self, x: Inputs) -> Blocks:
+        predictor, draws = self.predictor, len(self.levels)
+        network = predictor.network
+
+        def stacks() -> Iterator[Tensor]:
+            return self._stacks(draws, randomness.seeded(0, network.device))
+
+        small = draws * network.size * network.dtype.itemsize <= budget.CACHE_BYTES
+        kept = list(stacks()) if small else None
+
+        def make(rows: slice) -> Observation:
+            forward = network.at(data.take(x, rows))
+            return predictor.given(torch.cat([*map(forward, kept or stacks())]), self.levels)
+
+        row_bytes = 8 * draws * math.prod(network.output_shape)
+        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
+
+    def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
+        network = self.predictor.network
+        return torch.cat(
+            [network.forward_all(stack, x) for stack in self._stacks(n, generator, False)]
+        )
+
+    def _stacks(
+        self, n: int, generator: torch.Generator, balanced: bool = True
+    ) -> Iterator[Tensor]:
+        size = 2 * max(1, budget.BLOCK_BYTES // (8 * self.predictor.network.size))
+        draw = self._balanced if balanced else self._draw
+        return (draw(span.stop - span.start, generator) for span in budget.spans(n, size))
+
+    def _balanced(self, n: int, generator: torch.Generator) -> Tensor:
+        """Draws that need not be independent."""
+        return self._draw(n, generator)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Variational(Parametric):
+    """A normal distribution `q` over the weights, in the model's units."""
+
+    q: VariationalNormal
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        solution: loop.Solution,
+        schedule: TrainingPlan,
+        generator: torch.Generator,
+        notes: dict[str, str],
+    ) -> Self:
+        """The posterior that the loop found, with its bound."""
+        size, q = model.network.size, solution.q
+        elbo, divergence = loop.bound(model, solution, generator)
+        bits = {"weights": divergence / math.log(2), "data": (-elbo - divergence) / math.log(2)}
+        spread = randomness.normal(q.mean[size:], generator, cls.draws_for(model))
+        lengths = ", ".join(f"{length:,.0f} bits for the {part}" for part, length in bits.items())
+        notes = notes | schedule.notes() | {"elbo": f"{elbo:,.2f}", "description": lengths}
+        return cls(
+            predictor=model.predictor,
+            q=q.first(size),
+            levels=q.mean[size:] + q.variance[size:].sqrt() * spread,
+            notes=notes,
+            results={"elbo": elbo, "description_length": bits},
+        )
+
+    @property
+    def description_length(self) -> dict[str, float]:
+        """The bits that describe the ``"weights"``, and the ``"data"`` given them.
+
+        Their sum is ``-elbo / log(2)`` (Hinton and van Camp 1993). Real targets are sent to a
+        precision of one of their units, so the second is negative for errors far below that.
+        """
+        return dict(self._result("description_length"))
+
+    @property
+    def signal_to_noise(self) -> dict[str, Tensor]:
+        """``|mean| / std`` of each random parameter; zero where it has been pruned."""
+        return self.predictor.network.layout.unflatten(self._ratios())
+
+    def prune(self, fraction: float) -> Self:
+        """A copy in which a `fraction` of the weights, of least signal to noise, are exactly zero.
+
+        Vectors, such as biases, are neither counted nor pruned.
+        """
+        if not (hasattr(fraction, "__float__") and 0 <= fraction <= 1):
+            raise InputError(f"fraction must be a number from 0 to 1, not {fraction!r}.")
+        ratios, total = self._ratios(), 0
+        for slot in self.predictor.network.layout:
+            if len(slot.shape) > 1:
+                total += slot.size
+            else:
+                ratios[slot.span] = math.inf
+        pruned = ratios.argsort(stable=True)[: round(fraction * total)]
+        mean, scale = (values.index_fill(0, pruned, 0) for values in (self.q.mean, self.q.scale))
+        notes = {k: text for k, text in self.notes.items() if k not in ("elbo", "description")}
+        gone = max(len(pruned), int((scale == 0).sum()))
+        notes["pruned"] = f"{gone:,} of {total:,} weights"
+        return replace(self, q=replace(self.q, mean=mean, scale=scale), notes=notes, results={})
+
+    def _ratios(self) -> Tensor:
+        return (self.q.mean.abs() / self.q.variance.sqrt()).nan_to_num(0)
+
+    def _draw(self, n: int, generator: torch.Generator) -> Tensor:
+        return self.q.sample(n, generator)
+
+    def _balanced(self, n: int, generator: torch.Generator) -> Tensor:
+        half = self.q.sample(n // 2, generator)
+        return torch.cat([half, 2 * self.q.mean - half])
