@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from dubiety.plots import BLUE, GREY, ORANGE
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
@@ -24,6 +23,7 @@ from torch import Tensor, nn
 import dubiety
 from dubiety import Predictive, likelihoods, metrics, plots, priors
 from dubiety.methods import HMC, SGLD, VI, Ensemble
+from dubiety.plots import BLUE, GREY, ORANGE
 from dubiety.sampling.diagnostics import SamplingWarning
 
 INK = "#1c2430"

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 
 import dubiety
 from benchmarks import harness
 from dubiety.estimators.base import dense_network
 from dubiety.fitting import METHODS
+from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.network.compiled import kernel
 
 # Rows to fit and to predict, and the effort.

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from dubiety import cli
+from dubiety.cli import inputs
 from dubiety.tables import read
 
 
@@ -224,3 +225,21 @@ def test_suggest_skips_labelled_rows_and_report_writes_a_page(run, table, tmp_pa
     assert chosen[0]["kind"] == "oak"
     assert run("report model.dub trees.csv --folds 1")[:2] == (0, "")
     assert "Predicting height" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_columns_with_a_role_are_read_for_the_rows_with_a_target(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text(
+        "x;w;open;site;day;y\n1;0,5;yes;a;13/01/1970;1\n2;;;;;\n3;2;no;b;02/01/1970;4\n4;1;no;a;03/01/1970;2\n"
+    )
+    named = {"target": "y", "weight": "W", "censored": "open", "group": "site", "time": "day"}
+    data = inputs.for_fitting(path, named)
+    assert list(data.X.columns) == ["x", "day"]
+    assert {role: values.tolist() for role, values in data.roles.items()} == {
+        "weight": [0.5, 2, 1],
+        "censored": [True, False, False],
+        "group": ["a", "b", "a"],
+        "time": [12, 1, 2],
+    }
+    model = inputs.new_model(data, {"method": "map", "effort": "quick"}).fit(data.X, data.y)
+    assert list(inputs.for_model(path, model, {}).roles) == ["weight", "censored"]

@@ -2,8 +2,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
-from dubiety.priors import Hierarchical
 
 import dubiety
 from dubiety import BayesianClassifier, BayesianRegressor, metrics
@@ -12,8 +10,10 @@ from dubiety.data import Data
 from dubiety.estimators import thorough
 from dubiety.estimators.base import dense_network
 from dubiety.estimators.design import Design
+from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.methods import MAP
 from dubiety.model.joint import Model
+from dubiety.priors import Hierarchical
 from dubiety.sampling import blend
 from dubiety.tables.encode import Encoder
 from dubiety.tables.knots import Knotted

@@ -28,11 +28,17 @@ TASKS = {"regression": BayesianRegressor, "classification": BayesianClassifier}
 # Above this share of training rows, a table cannot be called held out. Below it, rows of a table
 # with few distinct values can match by chance.
 SEEN = 0.4
+# Options that name a column with a part of its own. A model remembers the first three.
+ROLES = ("weight", "exposure", "censored", "group", "time")
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """The rows of a table that have a target."""
+    """The rows of a table that have a target.
+
+    `roles` holds those of `ROLES` that were named, for the same rows: floats for the weight, the
+    exposure and the time (days, for dates), booleans for censored, and labels for the group.
+    """
 
     X: pd.DataFrame
     y: np.ndarray
@@ -40,6 +46,7 @@ class Labelled:
     task: str
     skipped: int
     notes: list[str]
+    roles: dict[str, np.ndarray]
 
 
 def load_model(path: Path, shared: dict[str, Any]) -> BayesianEstimator:
@@ -53,6 +60,8 @@ def new_model(table: Labelled, shared: dict[str, Any]) -> BayesianEstimator:
     settings: dict[str, Any] = {
         name: shared[name] for name in ("method", "effort", "device") if name in shared
     }
+    if likelihood := shared.get("likelihood"):
+        settings["likelihood"] = likelihood
     if hidden := shared.get("hidden"):
         if not re.fullmatch(r"evidence|none|[0-9]+([-,][0-9]+)*", hidden):
             raise InputError(f"--hidden must be widths such as 30,30, none or evidence: {hidden!r}")
@@ -84,7 +93,10 @@ def for_fitting(path: Path, shared: dict[str, Any]) -> Labelled:
     target = _column(frame, shared.get("target"), path)
     ignored = [_column(frame, name, path) for name in shared.get("ignore") or []]
     labels = [_column(frame, name, path) for name in shared.get("category") or []]
-    frame.attrs[HINTS]["origin"] = {"target": target, "names": list(frame.columns)}
+    roles = _named_roles(frame, shared, path, target)
+    ignored += [name for role, name in roles.items() if role != "time"]
+    remembered = {role: roles[role] for role in ROLES[:3] if role in roles}
+    frame.attrs[HINTS]["origin"] = {"target": target, "names": list(frame.columns), **remembered}
     frame = _categorical(frame, labels)
     if task == "auto":
         task, why = _task(frame[target], Spelling.of(frame))
@@ -95,7 +107,7 @@ def for_fitting(path: Path, shared: dict[str, Any]) -> Labelled:
             f"{path} has no column to predict {target!r} from. If its columns ran together, give "
             "--separator."
         )
-    return _labelled(frame, inputs, target, task, reader.notes, None)
+    return _labelled(frame, inputs, target, task, reader.notes, None, roles)
 
 
 def for_model(path: Path, model: BayesianEstimator, shared: dict[str, Any]) -> Labelled:
@@ -107,12 +119,22 @@ def for_model(path: Path, model: BayesianEstimator, shared: dict[str, Any]) -> L
     found = {cells.find(name, frame.columns): name for name in encoder.describe()}
     frame = frame.rename(columns=found)
     inputs = [name for name in frame.columns if name in found.values()]
+    roles = {
+        role: cells.find(encoder.origin[role], frame.columns)
+        for role in ROLES
+        if role in encoder.origin
+    }
+    roles = {role: name for role, name in roles.items() if name} | _named_roles(
+        frame, shared, path, target
+    )
     labels = [
         c.name for c in encoder.columns if isinstance(c, columns.Category) and c.name in inputs
     ]
     classes = model.classes_.tolist() if isinstance(model, BayesianClassifier) else None
     task = "classification" if classes else "regression"
-    return _labelled(_categorical(frame, labels), inputs, target, task, reader.notes, classes)
+    return _labelled(
+        _categorical(frame, labels), inputs, target, task, reader.notes, classes, roles
+    )
 
 
 def seen_share(model: BayesianEstimator, X: pd.DataFrame) -> float:
@@ -128,6 +150,7 @@ def _labelled(
     task: str,
     notes: list[str],
     classes: list[Any] | None,
+    roles: dict[str, Any],
 ) -> Labelled:
     spelling = Spelling.of(frame)
     y = (
@@ -148,7 +171,33 @@ def _labelled(
         y = np.array([known.get(cells.key(label), label) for label in y])
     elif task == "classification" and not 2 <= (count := len(set(y))) <= MAX_CLASSES:
         raise InputError(f"{target!r} has {count:,} class(es); it needs 2 to {MAX_CLASSES:,}.")
-    return Labelled(frame.loc[kept, inputs], y, target, task, skipped, notes)
+    found = {role: _role(role, frame[name][kept], spelling) for role, name in roles.items()}
+    return Labelled(frame.loc[kept, inputs], y, target, task, skipped, notes, found)
+
+
+def _named_roles(
+    frame: pd.DataFrame, shared: dict[str, Any], path: Path, target: str
+) -> dict[str, str]:
+    roles = {role: _column(frame, shared[role], path) for role in ROLES if shared.get(role)}
+    for role, name in roles.items():
+        if name == target:
+            raise InputError(f"--{role} names the target, {target!r}. It needs another column.")
+    return roles
+
+
+def _role(role: str, column: pd.Series, spelling: Spelling) -> np.ndarray:
+    if role == "group":
+        values = spelling.labels(column)
+    elif role == "censored":
+        values = spelling.truths(column)
+    elif role == "time" and kinds.kind_of(column, spelling) == "date":
+        values = spelling.days(column)
+    else:
+        values = spelling.numbers(column)[0]
+    if (missing := pd.isna(values)).any():
+        row = column.index[missing.argmax()] + 1
+        raise InputError(f"The {role} column {column.name!r} has no value in row {row}.")
+    return values.astype(bool) if role == "censored" else values
 
 
 def _task(column: pd.Series, spelling: Spelling) -> tuple[str, str]:
