@@ -16,7 +16,7 @@ from dubiety.data import as_data
 from dubiety.fitting import METHODS
 from dubiety.methods import MCLMC
 from dubiety.model import likelihoods, priors
-from dubiety.model.joint import Model
+from dubiety.model.build import build_model
 from dubiety.runtime import checkpoints
 
 BRIEF = MCLMC(chains=2, warmup=160, draws=10, thinning=8)
@@ -70,7 +70,7 @@ def sine(rows, noise=0.1, seed=0):
 
 def model_of(net, x, y, likelihood="gaussian", prior="auto", **options):
     data = as_data((x, y), 0)
-    return Model.build(net, data, likelihoods.resolve(likelihood), priors.resolve(prior), **options)
+    return build_model(net, data, likelihoods.resolve(likelihood), priors.resolve(prior), **options)
 
 
 class LinearProblem:

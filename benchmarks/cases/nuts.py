@@ -17,6 +17,7 @@ from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
 from dubiety.inference import starts, training
+from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness
 from dubiety.sampling.kernels import adaptation
@@ -110,7 +111,7 @@ def run(options: harness.Options) -> None:
     for name in options.sets or LENGTHS:
         x, y, x_test, y_test = next(uci.splits(options.data, name))
         network = dense_network([x.shape[1], HIDDEN, 1], "relu")
-        model = Model.build(
+        model = build_model(
             network, as_data((x, y), 0), likelihoods.Gaussian(), priors.Hierarchical()
         )
         plan = training.Plan.for_model(model, 1)

@@ -10,6 +10,7 @@ from benchmarks import harness
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
+from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness
 from dubiety.sampling import minibatch
@@ -42,7 +43,7 @@ def run(options: harness.Options) -> None:
     images = np.load(options.data / "images" / "mnist.npz")
     x = torch.from_numpy(images["x_train"]).flatten(1) / 255
     y, net = torch.from_numpy(images["y_train"]).long(), dense_network([784, 400, 400, 10], "relu")
-    model = Model.build(net, as_data((x, y), 0), likelihoods.Categorical(), priors.Hierarchical())
+    model = build_model(net, as_data((x, y), 0), likelihoods.Categorical(), priors.Hierarchical())
     batches, noise = model.data.batches(BATCH, torch.Generator()), model.network.weights
 
     def plain() -> None:

@@ -15,6 +15,7 @@ from benchmarks import harness, uci
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.base import dense_network
+from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.sampling.kernels import microcanonical
 
@@ -85,7 +86,7 @@ def run(options: harness.Options) -> None:
             dense_network([x.shape[1], 50, 50, 2], "relu"),
             likelihoods.StudentT(heteroscedastic=True),
         )
-        model = Model.build(network, as_data((x, y), 0), likelihood, priors.Hierarchical())
+        model = build_model(network, as_data((x, y), 0), likelihood, priors.Hierarchical())
         start = model.start(CHAINS, torch.Generator())
         contestants = {"ours": ours(model, start)}
         for rows_last in (False, True):

@@ -1,6 +1,6 @@
 """`fit`: the one way in, for every method."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,19 +8,22 @@ import torch
 from torch import nn
 
 from dubiety import methods
-from dubiety.data import Data, Rows, Shards, as_rows
+from dubiety.data import Data, Rows, Shards, as_data, as_rows
+from dubiety.data.weights import with_weights
 from dubiety.errors import InputError
 from dubiety.inference.identity import same_fit
 from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
 from dubiety.methods import MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
 from dubiety.model import likelihoods, priors
+from dubiety.model.build import build_model
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Continuous, Likelihood
+from dubiety.model.likelihoods import Continuous, LikelihoodLike
 from dubiety.model.priors import Prior
 from dubiety.runtime import randomness, ranks
 from dubiety.runtime.files import PathLike
 from dubiety.runtime.progress import Progress
+from dubiety.runtime.ranks import Ranks
 
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
@@ -33,12 +36,13 @@ METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is
 def fit(
     model: nn.Module,
     data: Any,
-    likelihood: str | Likelihood,
+    likelihood: LikelihoodLike,
     *,
     method: str | Method = "auto",
     prior: str | Prior = "auto",
     parameters: str | Sequence[str] = "all",
     pretrained: bool = False,
+    sample_weight: Any = None,
     seed: int = 0,
     progress: bool | None = None,
     effort: str = "default",
@@ -53,13 +57,16 @@ def fit(
         data: ``(X, y)`` as tensors or arrays, a `Dataset`, or a `DataLoader` or other iterable
             of batches. `X` may be a tuple or a mapping, for a module with several arguments.
         likelihood: ``"gaussian"``, ``"heteroscedastic"``, ``"student_t"``, ``"categorical"``,
-            ``"bernoulli"``, ``"poisson"``, or an object from `dubiety.likelihoods`.
+            ``"bernoulli"``, ``"poisson"``, ``"negative_binomial"``, ``"ordinal"``, an object from
+            `dubiety.likelihoods`, or a function from outputs to a `torch.distributions` object.
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
         prior: ``"auto"``, whose scales are learned, or an object from `dubiety.priors`.
         parameters: Which are random: ``"all"``, ``"last_layer"`` or name patterns. The rest
             are point estimates.
         pretrained: Whether the module's weights are already trained. They are then the starting
             point, and those outside `parameters` stay as they are.
+        sample_weight: A relative weight for each row of ``(X, y)``. Multiplying them all changes
+            nothing, and zero drops a row.
         seed: The same seed gives the same posterior.
         progress: Whether to draw a bar. By default, on a terminal or in a notebook, if it is slow.
         effort: ``"quick"``, ``"default"`` or ``"thorough"``: how long a method runs, where its
@@ -85,10 +92,10 @@ def fit(
     # The caller may have switched gradients off, which the reference path needs.
     with torch.inference_mode(False), torch.no_grad(), ranks.joined(distributed) as team:
         seed = team.first(seed)
-        observed = as_rows(data, seed, team)
+        observed = _rows(data, sample_weight, seed, team)
         with same_fit(model, observed, options, seed, team, checkpoint, checkpoint_seconds) as net:
             random = parameters if pretrained else "all"
-            joint = Model.build(net, observed, family, rule, random, pretrained)
+            joint = build_model(net, observed, family, rule, random, pretrained)
             generator = randomness.seeded(seed, joint.network.device)
             run = Run(generator, Progress(progress if team.rank == 0 else False), EFFORTS[effort])
             if len(names := joint.network.matching(parameters)) < len(joint.network.layout.slots):
@@ -97,6 +104,8 @@ def fit(
             if chosen is None:
                 chosen, reason = _choose(joint)
                 notes = {"why": reason} | notes
+            if joint.data.sample.weight is not None and not chosen.takes_weights:
+                raise InputError(f"{chosen.name} cannot take sample_weight. Use method='auto'.")
             posterior = _infer(chosen, joint, run)
     posterior.notes = {"method": chosen.name} | notes | posterior.notes
     return posterior
@@ -112,6 +121,16 @@ def resolve_method(method: str | Method) -> Method | None:
         f"method must be one of auto, {', '.join(METHODS)} or an object from dubiety.methods, "
         f"not {method!r}."
     )
+
+
+def _rows(data: Any, sample_weight: Any, seed: int, team: Ranks) -> Rows:
+    if sample_weight is None:
+        return Shards.of(data, team) if isinstance(data, Data) else as_rows(data, seed, team)
+    if not isinstance(data, Data | tuple | list | Mapping):
+        raise InputError("sample_weight needs data as (X, y), whose rows have a known order.")
+    if team.size > 1:
+        raise InputError("sample_weight cannot be shared among processes; use distributed=False.")
+    return with_weights(data if isinstance(data, Data) else as_data(data, seed), sample_weight)
 
 
 def _choose(model: Model) -> tuple[Method, str]:

@@ -12,7 +12,7 @@ from dubiety.estimators.base import dense_network
 from dubiety.estimators.design import Design
 from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.methods import MAP
-from dubiety.model.joint import Model
+from dubiety.model.build import build_model
 from dubiety.priors import Hierarchical
 from dubiety.sampling import blend
 from dubiety.tables.encode import Encoder
@@ -58,7 +58,7 @@ def test_knots_interpolate_and_a_gap_touches_none():
 @pytest.mark.parametrize("likelihood", [StudentT(heteroscedastic=True), Heteroscedastic()])
 def test_a_level_chain_predicts_the_same_as_a_state_of_the_flexible_model(likelihood):
     data = Data(torch.randn(60, 3), torch.stack([torch.randn(60), torch.arange(60) % 4], 1))
-    model = Model.build(dense_network([3, 5, 4], "relu"), data, likelihood, Hierarchical())
+    model = build_model(dense_network([3, 5, 4], "relu"), data, likelihood, Hierarchical())
     level = blend._levelled(model)
     draws = level.start(3, torch.Generator().manual_seed(0))
 

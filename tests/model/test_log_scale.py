@@ -5,7 +5,8 @@ import pytest
 import torch
 from scipy import integrate, stats
 
-from dubiety.model.distributions.observation import LocationScale, LogScale
+from dubiety.model.distributions.log_scale import LogScale
+from dubiety.model.distributions.observation import LocationScale
 from dubiety.model.predictive import Blocks, Predictive
 
 LOCS, SCALES = np.array([0.0, 0.4]), np.array([0.3, 0.5])

@@ -9,7 +9,8 @@ from scipy import integrate, stats
 
 from dubiety import DubietyError, metrics
 from dubiety.model.distributions import student_cdf
-from dubiety.model.distributions.observation import Choices, Counts, LocationScale
+from dubiety.model.distributions.counts import Counts
+from dubiety.model.distributions.observation import Choices, LocationScale
 from dubiety.model.predictive import Blocks, Predictive
 from dubiety.runtime import budget
 

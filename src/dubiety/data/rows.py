@@ -14,6 +14,8 @@ from dubiety.errors import InputError
 from dubiety.runtime import budget, randomness
 from dubiety.runtime.ranks import ALONE, Ranks
 
+_VALUES = ("y", "weight", "exposure", "censored")
+
 Change = Callable[["Data"], "Data"]
 
 
@@ -99,16 +101,20 @@ class Data(Rows):
     x: Inputs
     y: Tensor
     columns: list[str] | None = None  # the names of X's columns, if it had any
+    # One value for each row, or `None`. A likelihood encodes the last two in `y`.
+    weight: Tensor | None = None
+    exposure: Tensor | None = None
+    censored: Tensor | None = None
 
     def __len__(self) -> int:
         return self.y.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> "Data":
-        return Data(take(self.x, rows), self.y[rows], self.columns)
+        return self._with(take(self.x, rows), lambda values: values[rows])
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*parts(self.x), self.y]
+        return [*parts(self.x), *self._values.values()]
 
     @property
     def nbytes(self) -> int:
@@ -121,7 +127,20 @@ class Data(Rows):
     def to(self, device: torch.device | str) -> "Data":
         """A copy on `device`."""
         x = each(lambda part: part.to(device, copy=True), self.x)
-        return Data(x, self.y.to(device, copy=True), self.columns)
+        return self._with(x, lambda values: values.to(device, copy=True))
+
+    def beside(self, x: Inputs, device: torch.device) -> "Data":
+        """These rows with other inputs, which are on `device`."""
+        return self._with(x, lambda values: values.to(device))
+
+    @property
+    def _values(self) -> dict[str, Tensor]:
+        """What each row has besides its inputs."""
+        return {name: values for name in _VALUES if (values := getattr(self, name)) is not None}
+
+    def _with(self, x: Inputs, change: Callable[[Tensor], Tensor]) -> "Data":
+        values = {name: change(values) for name, values in self._values.items()}
+        return Data(x, columns=self.columns, **values)
 
     def pieces(self) -> Iterator["Data"]:
         yield self
@@ -173,8 +192,8 @@ def joined(pieces: Iterable[Data]) -> list[Data]:
     found = [
         Data(
             each(lambda *xs: torch.cat(xs), *(p.x for p in same)),
-            torch.cat([p.y for p in same]),
-            same[0].columns,
+            columns=same[0].columns,
+            **{name: torch.cat([getattr(p, name) for p in same]) for name in same[0]._values},
         )
         for same in alike.values()
     ]

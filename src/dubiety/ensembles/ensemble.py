@@ -36,7 +36,6 @@ class Ensemble(Method):
     """
 
     name = "ensemble"
-    table_noise = "robust"
     members: int = 10
     anchored: bool = True
     epochs: int | None = None

@@ -45,8 +45,10 @@ class _FoldMasked(Wrapper):
 
     fold: Tensor  # (S, 1, 1)
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        by_f, by_h = self.inner.gradient(f, y[:, :-1], h)
+    def gradient(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        by_f, by_h = self.inner.gradient(f, y[:, :-1], h, weight)
         return by_f.mul_(y[:, -1:] != self.fold), by_h
 
 
@@ -74,7 +76,7 @@ class Folds:
         if not isinstance(model.data, Data):
             return model
         likelihood = _FoldMasked(model.likelihood, self._member_fold[:, None, None])
-        data = Data(model.data.x, torch.cat([model.data.y, self._row_fold], 1))
+        data = replace(model.data, y=torch.cat([model.data.y, self._row_fold], 1))
         return replace(model.using(likelihood=likelihood), data=data)
 
     def judge(self, states: Tensor, likelihood: Likelihood) -> float:
@@ -85,7 +87,7 @@ class Folds:
         if isinstance(likelihood, Continuous) and likelihood.fixed_scale is None:
             h += likelihood.level_shift(_as_if_pooled(f, y), y, h)
             states[:, network.size :] = h[0]
-        scores = likelihood.given(f, h).log_prob(y).sum(2).logsumexp(0)
+        scores = likelihood.log_prob(f, y, h).logsumexp(0)
         return float(scores.mean().nan_to_num(-math.inf))
 
 

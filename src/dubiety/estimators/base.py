@@ -204,7 +204,8 @@ class BayesianEstimator(BaseEstimator, ABC):
             )
             return hidden, {"hidden": note}
         if isinstance(self.hidden, str) and self.hidden == "auto":
-            return list((fitting.resolve_method(self.method) or Method).table_hidden), {}
+            method = fitting.resolve_method(self.method)
+            return [30, 30, 30][: method.most_hidden_layers if method else None], {}
         widths: Any = self.hidden if np.ndim(self.hidden) else [self.hidden]
         for width in widths:
             require_count("Each width in hidden", width)
@@ -257,8 +258,10 @@ class SavedEstimator:
     fitted: Fitted
     posterior: SavedPosterior
 
-    def restore(self, device: str = "cpu") -> BayesianEstimator:
+    def restore(self, device: str = "cpu", likelihood: Any = None) -> BayesianEstimator:
         estimator = BayesianEstimator.kinds[self.kind](**self.parameters, device=device)
         network = dense_network(self.fitted.widths, self.fitted.activation).to(as_device(device))
-        estimator._adopt(self.fitted, storage.moved(self.posterior, device).onto(network))
+        estimator._adopt(
+            self.fitted, storage.moved(self.posterior, device).onto(network, likelihood)
+        )
         return estimator

@@ -56,7 +56,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
     def _task(self, y: np.ndarray, method: Method | None) -> Task:
         with as_refusals():
             y = check_array(y, dtype=float, ensure_2d=False, ensure_all_finite=False)
-        noise = method.table_noise if method else "robust"
+        noise = "robust" if not method or method.takes(_NOISE["robust"]) else "gaussian"
         target = TransformedTarget.of(y)
         # Heavy tails would fit a spike to the zeros, and call every other row an outlier.
         spikes = target.logs is not None and (y == 0).mean() > 0.1

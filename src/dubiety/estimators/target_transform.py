@@ -6,7 +6,8 @@ import numpy as np
 from scipy import stats
 from torch import Tensor
 
-from dubiety.model.distributions.observation import LocationScale, LogScale, tamed_exp
+from dubiety.model.distributions.log_scale import LogScale, tamed_exp
+from dubiety.model.distributions.observation import LocationScale
 
 # A log-normal target is this skewed when its 90% range spans a factor of about 3.6.
 _SKEWNESS = 1.3

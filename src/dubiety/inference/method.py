@@ -9,6 +9,7 @@ import torch
 from dubiety.errors import require_count
 from dubiety.inference.posterior import Posterior
 from dubiety.model.joint import Model
+from dubiety.model.likelihoods import Likelihood
 from dubiety.runtime.progress import Progress
 
 
@@ -30,11 +31,7 @@ class Method(ABC):
     """A recipe that turns a model into a posterior. An option left `None` is chosen for you."""
 
     name: ClassVar[str]
-    # The estimators give a method this kind of noise: "gaussian", "heteroscedastic" or "robust".
-    table_noise: ClassVar[str] = "gaussian"
-    # And these hidden layers. Independent noise in the weights compounds with depth, and makes
-    # intervals too wide, so the methods that have it take one layer.
-    table_hidden: ClassVar[tuple[int, ...]] = (30, 30, 30)
+    takes_weights: ClassVar[bool] = True
 
     # Whether it may be given the random layers alone, with the fixed ones' outputs as its inputs.
     reuses_features: ClassVar[bool] = True
@@ -47,6 +44,15 @@ class Method(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Refuse any other option that cannot be used."""
+
+    def takes(self, likelihood: Likelihood) -> bool:
+        """Whether it can fit this `likelihood`. If not, the estimators give it normal noise."""
+        return True
+
+    @property
+    def most_hidden_layers(self) -> int | None:
+        """The depth that it can fit, if that is limited."""
+        return None
 
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

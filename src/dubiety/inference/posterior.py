@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import UndefinedError, require_count
-from dubiety.model.likelihoods import Bernoulli, Continuous, Likelihood
+from dubiety.model.likelihoods import Bernoulli, Continuous, Likelihood, own
+from dubiety.model.likelihoods.own import OwnLikelihood
 from dubiety.model.predictive import Blocks, Predictive
 from dubiety.model.predictor import Predictor
 from dubiety.model.standardisation import Units
@@ -162,7 +163,7 @@ class SavedPosterior:
 
     posterior: Posterior
     network: Snapshot
-    likelihood: Likelihood
+    likelihood: Likelihood | OwnLikelihood
     units: Units
     target_shape: tuple[int, ...]
     columns: list[str] | None
@@ -171,10 +172,17 @@ class SavedPosterior:
     def of(cls, posterior: Posterior) -> Self:
         p = posterior.predictor
         return cls(
-            posterior, Snapshot.of(p.network), p.likelihood, p.units, p.target_shape, p.columns
+            posterior,
+            Snapshot.of(p.network),
+            own.stored(p.likelihood, p.network, math.prod(p.target_shape)),
+            p.units,
+            p.target_shape,
+            p.columns,
         )
 
-    def onto(self, module: nn.Module) -> Posterior:
+    def onto(self, module: nn.Module, likelihood: Any = None) -> Posterior:
+        """The posterior. A `likelihood` of the user's own is code, so it must be given again."""
         network = self.network.onto(module)
-        predictor = Predictor(network, self.likelihood, self.units, self.target_shape, self.columns)
+        likelihood = own.restored(self.likelihood, likelihood, network)
+        predictor = Predictor(network, likelihood, self.units, self.target_shape, self.columns)
         return replace(self.posterior, predictor=predictor)

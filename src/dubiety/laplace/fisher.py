@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dubiety.model.distributions.observation import PADDING, Choices, Counts, LocationScale
+from dubiety.model.distributions.counts import Counts
+from dubiety.model.distributions.observation import PADDING, Choices, LocationScale
 from dubiety.model.likelihoods import Categorical, Likelihood
 from dubiety.model.likelihoods.base import differentiate
 
@@ -39,7 +40,7 @@ class Fisher:
             tail = 0 if family.df is None else 1 / (family.df + 3)
             root = ((1 - 2 * tail) ** 0.5 / family.scale).expand_as(family.loc)[0]
             if root.shape != f.shape:
-                (slope,) = differentiate(lambda f: likelihood.given(f, h).scale.log(), f[None])  # type: ignore[union-attr]
+                (slope,) = differentiate(lambda f: likelihood.given(f, h).scale.log(), f[None])  # type: ignore[attr-defined]
                 offsets = (slope * (2 - 6 * tail) ** 0.5)[0, :, root.shape[1] :]
                 root = torch.cat([root, offsets], 1)
             return cls(root)

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from dubiety.data import as_tensor, checked
 from dubiety.errors import InputError, NumericalError, UndefinedError, require_count
-from dubiety.model.distributions import mixture
-from dubiety.model.distributions.observation import Choices, Counts, LogScale, Observation
+from dubiety.model.distributions.observation import Choices, Numeric, Observation
 from dubiety.model.likelihoods.base import require_whole
 from dubiety.runtime import budget
 
@@ -71,9 +70,17 @@ class Predictive:
 
     def through(self, change: Callable[[Any], Observation]) -> "Predictive":
         """This prediction, with `change` applied to its components."""
+        return self._changed(lambda family, _: change(family))
+
+    def exposed(self, exposure: Tensor) -> "Predictive":
+        """This prediction for one unit of exposure, at each row's own `exposure` ``(N,)``."""
+        column = exposure.to(self._device, torch.float64)[:, None]
+        return self._changed(lambda family, rows: family.exposed(column[rows]))
+
+    def _changed(self, change: Callable[[Observation, slice], Observation]) -> "Predictive":
         changed, make = self._bare(), self._make
-        changed._kept = [change(family) for family in self._kept]
-        changed._make = (lambda rows: change(make(rows))) if make else None
+        changed._kept = [change(*pair) for pair in zip(self._kept, self._spans, strict=False)]
+        changed._make = (lambda rows: change(make(rows), rows)) if make else None
         return changed
 
     def to(self, device: torch.device | str) -> "Predictive":
@@ -97,7 +104,7 @@ class Predictive:
     @property
     def is_nonnegative(self) -> bool:
         """Whether a target below zero is impossible."""
-        return isinstance(self._kept[0], LogScale | Counts)
+        return isinstance(first := self._kept[0], Numeric) and first.is_nonnegative
 
     @cached_property
     def mean(self) -> Tensor:
@@ -124,8 +131,8 @@ class Predictive:
         if levels.numel() == 0 or not ((levels > 0) & (levels < 1)).all():
             raise InputError(f"Quantile levels must lie strictly between 0 and 1; got {q}.")
 
-        def solve(family: mixture.Numeric, _: slice) -> Tensor:
-            return torch.stack([mixture.quantile(family, v) for v in levels.flatten().tolist()], 1)
+        def solve(family: Numeric, _: slice) -> Tensor:
+            return torch.stack([family.quantile(v) for v in levels.flatten().tolist()], 1)
 
         found = self.map("quantile", solve, classes=False).to(self.dtype)
         return found.movedim(1, 0).reshape(*levels.shape, *self.shape)
@@ -141,12 +148,12 @@ class Predictive:
         """The probability of an observation at or below `y`: targets, or one threshold."""
         values = as_tensor(y, "y")
         targets = self._targets(values.expand(self.shape) if values.ndim == 0 else values)
-        return self._numeric("cdf", lambda family, rows: family.cdf(targets[rows]).mean(0))
+        return self._numeric("cdf", lambda family, rows: family.pooled_cdf(targets[rows]))
 
     def crps(self, y: Any) -> Tensor:
         """The continuous ranked probability score of each target (Gneiting and Raftery 2007)."""
         targets = self._targets(y)
-        return self._numeric("crps", lambda family, rows: mixture.crps(family, targets[rows]))
+        return self._numeric("crps", lambda family, rows: family.crps(targets[rows]))
 
     @cached_property
     def probs(self) -> Tensor:
@@ -175,7 +182,7 @@ class Predictive:
     def log_prob(self, y: Any) -> Tensor:
         """The log density or log probability ``(N,)`` of each row's targets."""
         targets = self._targets(y)
-        found = self.map("log_prob", lambda f, rows: mixture.log_prob(f, targets[rows]))
+        found = self.map("log_prob", lambda f, rows: f.pooled_log_prob(targets[rows]))
         return found.to(self.dtype)
 
     def sample(self, n: int, *, seed: int = 0) -> Tensor:
@@ -216,9 +223,7 @@ class Predictive:
 
     @property
     def _device(self) -> torch.device:
-        first = self._kept[0]
-        first = first.base if isinstance(first, LogScale) else first
-        return (first.log_probs if isinstance(first, Choices) else first.mean).device
+        return self._kept[0].device
 
     def _bare(self) -> "Predictive":
         """A copy without cached results."""
@@ -235,12 +240,9 @@ class Predictive:
     @cached_property
     def _moments(self) -> Tensor:
         """The mean and the two variances ``(3, N, O)``, from one pass over the blocks."""
-
-        def moments(f: mixture.Numeric, _: slice) -> Tensor:
-            variances = mixture.epistemic_variance(f), mixture.aleatoric_variance(f)
-            return torch.stack([f.mean.mean(0), *variances], 1)
-
-        return self.map("The mean or variance", moments).movedim(1, 0)
+        return self.map("The mean or variance", lambda f, _: torch.stack(f.moments(), 1)).movedim(
+            1, 0
+        )
 
     def _from_moments(self, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
         self._require_kind(name, classes=False)
@@ -251,7 +253,7 @@ class Predictive:
             kind, other = ("numbers", "mean and std") if classes else ("classes", "probs")
             raise UndefinedError(f"A prediction of {kind} has no {name}; it has {other}.")
 
-    def _numeric(self, name: str, function: Callable[[mixture.Numeric, slice], Tensor]) -> Tensor:
+    def _numeric(self, name: str, function: Callable[[Numeric, slice], Tensor]) -> Tensor:
         return self.map(name, function, classes=False).reshape(self.shape).to(self.dtype)
 
     def map(

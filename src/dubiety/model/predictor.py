@@ -8,7 +8,7 @@ from torch import Tensor
 from dubiety import data as rows
 from dubiety.data import Data, Inputs
 from dubiety.errors import InputError, NumericalError
-from dubiety.model.distributions.observation import LocationScale, Observation
+from dubiety.model.distributions.observation import Observation
 from dubiety.model.likelihoods import Likelihood
 from dubiety.model.standardisation import Units
 from dubiety.network import Network
@@ -44,14 +44,13 @@ class Predictor:
         return suited, network.cast(self.units.inward(x))
 
     def inward(self, data: Data) -> Data:
-        """Raw training rows, checked and in the model's units, with flat targets."""
+        """Raw training rows, checked and in the model's units, with encoded targets."""
         predictor, x = self.adapted_to(data.x)
-        network = predictor.network
-        y = self.likelihood.targets(data.y, network.output_shape).to(network.device)
-        y = y.reshape(len(y), -1)
-        return Data(
-            x, (self.units.targets.inward(y) if self.units.targets else y).to(network.dtype)
-        )
+        network, data = predictor.network, data.beside(x, predictor.network.device)
+        y = self.likelihood.targets(data.y, network.output_shape).reshape(len(data), -1)
+        y = self.units.targets.inward(y) if self.units.targets else y
+        weight = None if data.weight is None else data.weight.to(network.dtype)
+        return Data(x, self.likelihood.encode(replace(data, y=y)).to(network.dtype), weight=weight)
 
     def given(self, f: Tensor, h: Tensor) -> Observation:
         """The targets' distribution in the user's units, in float64."""
@@ -67,6 +66,6 @@ class Predictor:
 
     def outward(self, family: Observation) -> Observation:
         """`family`, moved from the model's units to the user's."""
-        if self.units.targets and isinstance(family, LocationScale):
+        if self.units.targets:
             return family.affine(self.units.targets.shift, self.units.targets.scale)
         return family

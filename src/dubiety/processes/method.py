@@ -9,7 +9,7 @@ from torch import Tensor
 from dubiety.errors import InputError, require_count
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Bernoulli, Categorical, Gaussian
+from dubiety.model.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
 from dubiety.model.priors.base import NormalDensity
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.processes import activations, evidence, regression
@@ -43,7 +43,7 @@ class NNGP(Method):
     """
 
     name = "nngp"
-    reuses_features = False
+    reuses_features = takes_weights = False
     inducing: int | None = None
     tuning_rows: int | None = None
 
@@ -51,6 +51,9 @@ class NNGP(Method):
         for name, value in self.options().items():
             if value is not None:
                 require_count(name, value)
+
+    def takes(self, likelihood: Likelihood) -> bool:
+        return type(likelihood) in (Gaussian, Categorical, Bernoulli)
 
     def fit(self, model: Model, run: Run) -> Process:
         model = replace(model, data=model.data.whole())

@@ -85,7 +85,7 @@ def _levelled(model: Model) -> Model:
     likelihood = model.likelihood.for_warm_start()
     if isinstance(likelihood, StudentT):
         y = model.data.spread(len(model.data)).y
-        likelihood = replace(likelihood, df=_LIGHT_TAILS).bound(y, y.new_ones(y.shape[1]))
+        likelihood = replace(likelihood, df=_LIGHT_TAILS).bind(y, y.new_ones(y.shape[1]))
     return model.using(likelihood=likelihood)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dubiety.errors import SamplingWarning
-from dubiety.model.distributions.observation import Choices
+from dubiety.model.distributions.observation import Choices, Numeric
 from dubiety.model.joint import Model
 from dubiety.runtime import budget
 from dubiety.sampling.kernels.density import Chains
@@ -174,6 +174,7 @@ def _moments(model: Model, draws: Tensor) -> tuple[Tensor, Tensor]:
             chance = family.log_prob(sample.y).exp()
             both = torch.stack([chance, chance * (1 - chance)]).flatten(2)
         else:
+            assert isinstance(family, Numeric)
             both = torch.stack([family.mean, family.variance]).flatten(2)
         found.append(both[..., :: math.ceil(both.shape[2] / (2 * _ROWS))].clone())
     mean, variance = torch.cat(found, 1).unflatten(1, draws.shape[:2])

@@ -64,7 +64,6 @@ class MCLMC(Method):
     """
 
     name = "mclmc"
-    table_noise = "robust"
     chains: int = 6
     warmup: int | None = None
     draws: int | None = None

@@ -99,8 +99,7 @@ def noisy(
 
     def assess(states: Tensor) -> tuple[Tensor, Tensor]:
         weights, h = states.tensor_split([size], 1)
-        family = model.likelihood.given(model.network.forward_all(weights, sample.x), h)
-        fit = rows * family.log_prob(sample.y).sum(2, dtype=torch.float64).mean(1)
+        fit = model.log_likelihood(model.network.forward_all(weights, sample.x), h, sample)
         return fit + model.prior.log_prob(weights) + model.likelihood.log_prior(h), fit / divergence
 
     # Where the data say nothing, the prior's precision is left.
@@ -138,7 +137,6 @@ class SGLD(Minibatch, Method):
     """
 
     name = "sgld"
-    table_noise = "robust"
     decay: float | None = None
     offset: float = 100.0
 
@@ -180,7 +178,6 @@ class SGHMC(Minibatch, Method):
     """
 
     name = "sghmc"
-    table_noise = "robust"
     friction: float = 0.1
 
     def check(self) -> None:

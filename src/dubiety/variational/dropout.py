@@ -90,8 +90,6 @@ class Dropout(Method):
     """
 
     name = "dropout"
-    table_hidden = (50,)
-    table_noise = "heteroscedastic"
     epochs: int | None = None
     batch_size: int | None = None
     draws: int | None = None

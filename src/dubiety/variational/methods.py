@@ -7,6 +7,7 @@ from torch import Tensor
 from dubiety.errors import InputError, require_count
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
+from dubiety.model.likelihoods import Categorical, Gaussian, Likelihood
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.model.priors.scale_mixture import MixtureDensity
 from dubiety.network.local_reparameterisation import Local
@@ -50,7 +51,6 @@ class VI(Training, Method):
     """
 
     name = "vi"
-    table_hidden = (50,)
     covariance: str = "diagonal"
     _: KW_ONLY
     rank: int = 8
@@ -65,10 +65,12 @@ class VI(Training, Method):
         if self.covariance != "diagonal" and self.estimator not in ("auto", "weights"):
             raise InputError(f"estimator={self.estimator!r} needs covariance='diagonal'.")
 
+    def takes(self, likelihood: Likelihood) -> bool:
+        return self.estimator != "analytic" or type(likelihood) in (Gaussian, Categorical)
+
     @property
-    def table_noise(self) -> str:  # type: ignore[override]
-        plain = self.estimator == "analytic" or self.covariance != "diagonal"
-        return "gaussian" if plain else "robust"
+    def most_hidden_layers(self) -> int | None:
+        return 1 if self.estimator == "analytic" else None
 
     def fit(self, model: Model, run: Run) -> Variational:
         schedule = self.schedule(model, run.effort)
@@ -134,8 +136,6 @@ class BayesByBackprop(Training, Method):
     """
 
     name = "bbb"
-    table_hidden = (50,)
-    table_noise = "robust"
 
     def fit(self, model: Model, run: Run) -> Variational:
         start, notes = model.start(1, run.generator)[0], {}
@@ -177,8 +177,6 @@ class AlphaDivergence(Training, Method):
     """
 
     name = "alpha"
-    table_hidden = (50,)
-    table_noise = "heteroscedastic"
     alpha: float = 0.5
 
     def check(self) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from dubiety.model.distributions.observation import Observation
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import Gaussian, Likelihood
-from dubiety.model.likelihoods.base import Wrapper, differentiate
+from dubiety.model.likelihoods.base import Wrapper, differentiate, weighted
 from dubiety.runtime.fast_normals import NormalPool
 
 # The broad Gamma prior of a noise precision, in units of the targets' spread.
@@ -29,12 +29,14 @@ class Tilted(Wrapper):
 
     alpha: float
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        def weighted(f: Tensor, h: Tensor) -> Tensor:
-            rows = self.given(f, h).log_prob(y).sum(2)
-            return rows * (self.alpha * rows.detach()).softmax(0).mul_(len(rows))
+    def gradient(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        def tilted(f: Tensor, h: Tensor) -> Tensor:
+            rows = self.log_prob(f, y, h)
+            return weighted(rows * (self.alpha * rows.detach()).softmax(0).mul_(len(rows)), weight)
 
-        by_f, by_h = differentiate(weighted, f, h)
+        by_f, by_h = differentiate(tilted, f, h)
         return by_f, by_h
 
 
@@ -44,8 +46,10 @@ class Tempered(Wrapper):
 
     temperature: float
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        by_f, by_h = self.inner.gradient(f, y, h)
+    def gradient(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        by_f, by_h = self.inner.gradient(f, y, h, weight)
         return by_f if self.temperature == 1 else by_f / self.temperature, by_h
 
 
@@ -56,8 +60,10 @@ class Signed(Wrapper):
     noise: NormalPool
     pure = False
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        by_f, by_h = self.inner.gradient(f, y, h)
+    def gradient(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        by_f, by_h = self.inner.gradient(f, y, h, weight)
         return by_f * self.noise(len(f), len(y), 1).sign(), by_h
 
 
@@ -88,8 +94,10 @@ class GammaNoise(Likelihood):
     def given(self, f: Tensor, h: Tensor) -> Observation:
         return self._inner.given(f, self._level(len(f)))
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        by_f, by_level = self._inner.gradient(f, y, self._level(len(f)))
+    def gradient(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        by_f, by_level = self._inner.gradient(f, y, self._level(len(f)), weight)
         # The gradient by the log noise level is precision * squared errors - count.
         scaled = (by_level.mean(0) * (self._rows / len(y)) + self._count).clamp_(min=0)
         self.rate = self.rate.lerp(_RATE + scaled * self.rate / (2 * self.shape), _DAMPING)

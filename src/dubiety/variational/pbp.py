@@ -13,7 +13,7 @@ from dubiety.errors import InputError, NumericalError
 from dubiety.inference.method import Method, Run
 from dubiety.model.distributions.observation import LocationScale, Observation
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Gaussian
+from dubiety.model.likelihoods import Gaussian, Likelihood
 from dubiety.model.predictive import Blocks
 from dubiety.model.priors.base import NormalDensity
 from dubiety.model.priors.hierarchical import GroupDensity
@@ -69,9 +69,11 @@ class PBP(Method):
     """
 
     name = "pbp"
-    reuses_features = False
-    table_hidden = (50,)
+    reuses_features = takes_weights = False
     epochs: int | None = None
+
+    def takes(self, likelihood: Likelihood) -> bool:
+        return type(likelihood) is Gaussian
 
     def fit(self, model: Model, run: Run) -> Propagated:
         moments, size, data = Moments(model.network, "pbp"), model.network.size, model.data.whole()

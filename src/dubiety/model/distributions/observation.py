@@ -5,10 +5,8 @@ Parameters have shape ``(S, N, O)``: draws, rows and outputs. `Predictive` mixes
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,37 +14,99 @@ from scipy import special
 from torch import Tensor
 from torch.nn import functional
 
-from dubiety.model.distributions import student_cdf
+from dubiety.errors import InputError
+from dubiety.model.distributions import pooling, student_cdf
 
 # A label that stands for nothing, as in `torch.nn.CrossEntropyLoss`.
 PADDING = -100
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-def _pick(parameter: Tensor, like: Tensor, n: int, seed: list[int]) -> np.ndarray:
+def pick(parameter: Tensor, like: Tensor, n: int, seed: list[int]) -> np.ndarray:
     """Values ``(n, N, O)`` of `parameter`, for each row from `n` draws that depend on `seed`."""
     draws = np.random.default_rng([*seed, 1]).integers(len(like), size=(n, like.shape[1]))
     return parameter.expand_as(like).numpy(force=True)[draws, np.arange(like.shape[1])]
 
 
-class _Outputs(ABC):
+class Observation(ABC):
     """Outputs that are independent given a draw, unless a subclass says otherwise."""
 
     @abstractmethod
-    def log_prob(self, y: Tensor) -> Tensor: ...
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The log density ``(S, N, O)`` of targets ``(N, O)``."""
+
+    @abstractmethod
+    def sample(self, n: int, seed: list[int]) -> Tensor:
+        """Draws ``(n, N, O)`` from the mixture. A row's outputs share a draw of the weights."""
 
     def row_log_prob(self, y: Tensor) -> Tensor:
         """The log density ``(S, N)`` of whole rows."""
         return self.log_prob(y).sum(2)
 
+    def pooled_log_prob(self, y: Tensor) -> Tensor:
+        """The mixture's log density ``(N,)`` of whole rows."""
+        joint = self.row_log_prob(y)
+        return joint.logsumexp(0) - math.log(len(joint))
+
+    @property
+    def device(self) -> torch.device:
+        values = vars(self).values()
+        return next(v.device for v in values if isinstance(v, Tensor | Observation))
+
+    def affine(self, shift: Tensor, scale: Tensor) -> "Observation":
+        """The distribution of ``shift + scale * y``."""
+        raise InputError(f"A {type(self).__name__} cannot be moved to the targets' units.")
+
+    def exposed(self, exposure: Tensor) -> "Observation":
+        """The distribution at an `exposure` ``(N, 1)``, to which its mean is proportional."""
+        return self.affine(torch.zeros_like(exposure), exposure)
+
+
+class Numeric(Observation):
+    """A distribution of numbers. The methods that pool over the draws give ``(N, O)``."""
+
+    # The part of the variance that comes from the function and not from noise, for a posterior
+    # that has integrated the function out.
+    latent_variance: Any = 0.0
+
+    @property
+    @abstractmethod
+    def mean(self) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def variance(self) -> Tensor: ...
+
+    @abstractmethod
+    def pooled_cdf(self, y: Tensor) -> Tensor:
+        """The mixture's probability of a value at or below `y`."""
+
+    @abstractmethod
+    def quantile(self, q: float) -> Tensor:
+        """The least value at which `pooled_cdf` reaches `q`."""
+
+    @abstractmethod
+    def crps(self, y: Tensor) -> Tensor:
+        """The mixture's continuous ranked probability score."""
+
+    @property
+    def is_nonnegative(self) -> bool:
+        return False
+
+    def pooled_density(self, y: Tensor) -> Tensor:
+        return self.log_prob(y).exp_().mean(0)
+
+    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The mixture's mean, the variance of the function, and the expected one of the noise."""
+        each, latent = self.mean, self.latent_variance
+        mean = each.mean(0)
+        epistemic = ((each - mean).square() + latent).mean(0)
+        return mean, epistemic, (self.variance - latent).mean(0).clamp(min=0)
+
 
 @dataclass(frozen=True)
-class LocationScale(_Outputs):
-    """Student's t with `df` degrees of freedom, or the normal if `df` is `None`.
-
-    `latent_variance` is the part of the variance that comes from the function and not from
-    noise, for a posterior that has integrated the function out.
-    """
+class LocationScale(Numeric):
+    """Student's t with `df` degrees of freedom, or the normal if `df` is `None`."""
 
     loc: Tensor
     scale: Tensor
@@ -63,7 +123,6 @@ class LocationScale(_Outputs):
         return (self.scale.square() * inflation).expand_as(self.loc)
 
     def affine(self, shift: Tensor, scale: Tensor) -> Self:
-        """The distribution of ``shift + scale * y``."""
         latent = self.latent_variance * scale.square()
         return replace(
             self, loc=shift + scale * self.loc, scale=scale * self.scale, latent_variance=latent
@@ -85,6 +144,33 @@ class LocationScale(_Outputs):
             return 0.5 * torch.erfc(z * -math.sqrt(0.5))
         return student_cdf.cdf(z, self.df)
 
+    def pooled_cdf(self, y: Tensor) -> Tensor:
+        return self.cdf(y).mean(0)
+
+    def quantile(self, q: float) -> Tensor:
+        mean, epistemic, aleatoric = self.moments()
+        std, deviate = (epistemic + aleatoric).sqrt(), special.ndtri(q)
+        low, high = pooling.bracket(mean, std, q)
+        if self.df is not None:  # a t is narrower than its variance suggests, but for its far tails
+            df = float(self.df.detach().mean())
+            deviate = special.stdtrit(df, q)
+            std = (epistemic * (df - 2) / df + self.scale.square().mean(0)).sqrt()
+        return pooling.newton(self, q, mean + std * deviate, low, high)
+
+    def crps(self, y: Tensor) -> Tensor:
+        grid = pooling.stretched_grid(self.quantile)
+        return self.distance(y).mean(0) - pooling.spread(self.pooled_cdf, grid)
+
+    def rows(self, index: Tensor) -> Self:
+        """That of some of the rows."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        own: dict[str, Any] = {
+            name: value.index_select(1, index)
+            for name, value in values.items()
+            if isinstance(value, Tensor) and value.shape[1:2] == self.loc.shape[1:2]
+        }
+        return replace(self, **own)
+
     def distance(self, y: Tensor) -> Tensor:
         """``E|Y - y|``."""
         error, spread = y - self.loc, self.scale.square()
@@ -93,149 +179,15 @@ class LocationScale(_Outputs):
         return error * (2 * self.cdf(y) - 1) + 2 * spread * self.log_prob(y).exp()
 
     def sample(self, n: int, seed: list[int]) -> Tensor:
-        """Draws ``(n, N, O)`` from the mixture."""
         rng = np.random.default_rng(seed)
-        loc, scale = (_pick(p, self.loc, n, seed) for p in (self.loc, self.scale))
+        loc, scale = (pick(p, self.loc, n, seed) for p in (self.loc, self.scale))
         if self.df is None:
             return torch.as_tensor(rng.normal(loc, scale))
-        return torch.as_tensor(loc + scale * rng.standard_t(_pick(self.df, self.loc, n, seed)))
+        return torch.as_tensor(loc + scale * rng.standard_t(pick(self.df, self.loc, n, seed)))
 
 
 @dataclass(frozen=True)
-class LogScale(_Outputs):
-    """``y = exp(z) - shift``, and never below zero, where z follows `base`.
-
-    With Student's t for z, that alone would have no mean. So far out in the upper tail, past a
-    knee, exp goes on as a square root, and y has a mean and a variance that the tail does not
-    swamp. The knee is one plus three scales above the centre, or at `ceiling` if that is lower,
-    which keeps an extrapolating network from overflowing.
-    """
-
-    base: LocationScale
-    shift: Tensor
-    ceiling: Tensor
-
-    @cached_property
-    def knee(self) -> Tensor:
-        return (self.base.loc + 1 + 3 * self.base.scale).minimum(self.ceiling)
-
-    def outward(self, z: Tensor) -> Tensor:
-        y = tamed_exp(z, self.knee)
-        return (y - self.shift).clamp(min=0) if self.shift.any() else y
-
-    def inward(self, y: Tensor) -> Tensor:
-        """The z that gives `y`; for zero, the greatest such z."""
-        logs = (y.clamp(min=0) + self.shift).clamp(min=1e-300).log()
-        beyond = (logs - self.knee).clamp(min=0, max=150)
-        return logs.minimum(self.knee) + (2 * beyond).expm1() / 2
-
-    @property
-    def mean(self) -> Tensor:
-        return self._moments[0]
-
-    @property
-    def variance(self) -> Tensor:
-        return self._moments[1]
-
-    @property
-    def latent_variance(self) -> Tensor:
-        """The function's share of the variance of y is taken to be its share of that of z."""
-        return self.variance * (self.base.latent_variance / self.base.variance)
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        """The log density; at zero, the log probability of exactly zero."""
-        z = self.inward(y)
-        density = self.base.log_prob(z) - self._log_slope(z)
-        if (y > 0).all():
-            return density
-        at_zero = self.base.cdf(z).clamp(min=1e-300).log()
-        return density.where(y > 0, at_zero).masked_fill(y < 0, -math.inf)
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self.base.cdf(self.inward(y)) * ((y >= 0) & (y + self.shift > 0))
-
-    def distance(self, y: Tensor) -> Tensor:
-        """``E|Y - y|``. The kink at y is taken out of the quadrature, and done in closed form."""
-        z, floor = self.inward(y), y.clamp(min=0)
-        slope = self._log_slope(z).exp()
-        smooth = sum(
-            weight * ((self.outward(node) - floor).abs() - slope * (node - z).abs())
-            for node, weight in self._nodes()
-        )
-        return smooth + slope * self.base.distance(z) + (floor - y)
-
-    def sample(self, n: int, seed: list[int]) -> Tensor:
-        """Draws ``(n, N, O)`` from the mixture."""
-        knee = torch.as_tensor(_pick(self.knee, self.base.loc, n, seed))
-        return (tamed_exp(self.base.sample(n, seed), knee) - self.shift.cpu()).clamp(min=0)
-
-    def _log_slope(self, z: Tensor) -> Tensor:
-        held = z.minimum(self.knee)
-        return held - (2 * (z - held)).log1p() / 2
-
-    @cached_property
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        centre = self.outward(self.base.loc)
-        first, second = torch.zeros_like(centre), torch.zeros_like(centre)
-        for node, weight in self._nodes():
-            gap = self.outward(node).sub_(centre)
-            weighted = weight * gap
-            first += weighted
-            second.addcmul_(weighted, gap)
-        return centre + first, (second - first.square()).clamp(min=1e-300)
-
-    def _nodes(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Values of z and their weights: a trapezoid rule, stretched twice to reach a t's tails."""
-        base = self.base
-        steps = torch.arange(-17, 30).to(base.loc)[:, None, None, None] / 10
-        stretched = 3 * steps.sinh()
-        standard = LocationScale(base.loc.new_zeros(1, 1, 1), base.loc.new_ones(1, 1, 1), base.df)
-        t = stretched.sinh()
-        weights = (standard.log_prob(t) + (stretched.cosh() * steps.cosh()).log()).softmax(0)
-        return ((base.loc.addcmul(base.scale, t[i]), weights[i]) for i in range(len(t)))
-
-
-def tamed_exp(z: Tensor, knee: Tensor) -> Tensor:
-    """``exp(z)`` up to `knee`, and a square root with the same slope beyond."""
-    held = z.minimum(knee)
-    return held.exp() * (z - held).mul_(2).add_(1).sqrt_()
-
-
-@dataclass(frozen=True)
-class Counts(_Outputs):
-    """Poisson counts."""
-
-    log_rate: Tensor
-    latent_variance = 0.0
-
-    @property
-    def mean(self) -> Tensor:
-        return self.log_rate.exp()
-
-    variance = mean
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        value = y * self.log_rate - self.mean - (y + 1).lgamma()
-        return value.masked_fill((y < 0) | (y != y.floor()), -math.inf)
-
-    def cdf(self, y: Tensor) -> Tensor:
-        counts = y.floor().clamp(min=0).numpy(force=True)
-        below = torch.as_tensor(special.pdtr(counts, self.mean.numpy(force=True)))
-        return below.to(self.log_rate) * (y >= 0)
-
-    def distance(self, y: Tensor) -> Tensor:
-        """``E|Y - y|``."""
-        mass = self.log_prob(y.floor()).exp()
-        return (y - self.mean) * (2 * self.cdf(y) - 1) + 2 * self.mean * mass
-
-    def sample(self, n: int, seed: list[int]) -> Tensor:
-        """Draws ``(n, N, O)`` from the mixture."""
-        rate = _pick(self.mean, self.log_rate, n, seed)
-        return torch.as_tensor(np.random.default_rng(seed).poisson(rate))
-
-
-@dataclass(frozen=True)
-class Choices(_Outputs):
+class Choices(Observation):
     """Choices among classes, with normalised `log_probs` of shape ``(S, N, O, classes)``."""
 
     log_probs: Tensor
@@ -250,11 +202,7 @@ class Choices(_Outputs):
         return found.where(index != PADDING, 0)
 
     def sample(self, n: int, seed: list[int]) -> Tensor:
-        """Draws ``(n, N, O)`` from the mixture. A row's outputs share a draw of the weights."""
         cumulative = self.log_probs.exp().cumsum(-1)[..., :-1]
-        edges = _pick(cumulative, cumulative, n, seed)
+        edges = pick(cumulative, cumulative, n, seed)
         uniform = np.random.default_rng(seed).random((*edges.shape[:-1], 1))
         return torch.as_tensor((uniform >= edges).sum(-1))
-
-
-Observation = LocationScale | LogScale | Counts | Choices

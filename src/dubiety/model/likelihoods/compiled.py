@@ -8,6 +8,8 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
+from torch import Tensor
 
 from dubiety.runtime import jit
 from dubiety.runtime.jit import cached
@@ -27,7 +29,7 @@ def _digamma(x: float) -> float:
 
 @numba.njit(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
 def _rows(
-    loc: Any, offset: Any, y: Any, settings: Any, by_loc: Any, by_offset: Any
+    loc: Any, offset: Any, y: Any, weight: Any, settings: Any, by_loc: Any, by_offset: Any
 ) -> tuple[float, float, float]:
     """One target of one state. `tail` is ``1 / df``: zero for normal noise."""
     real, (level, floor, swing, tail) = y.dtype.type, settings
@@ -42,12 +44,12 @@ def _rows(
         crowding = one + tail * z * z
         pull, excess = z * (one + tail) / crowding, log(crowding)
         stretch = pull * z - one
-        by_log_scale = stretch * above_floor * precision
+        by_log_scale = weight[i] * stretch * above_floor * precision
         by_offset[i] = moves * by_log_scale * (one - moved * moved)
-        by_loc[i] = pull * precision
+        by_loc[i] = weight[i] * pull * precision
         by_level += by_log_scale
-        by_tail += tail * stretch - excess
-        value += log(precision) - power * excess - normal * z * z
+        by_tail += weight[i] * (tail * stretch - excess)
+        value += weight[i] * (log(precision) - power * excess - normal * z * z)
     # The vector logarithm turns NaN into a number, but the gradient carries it through.
     return value if math.isfinite(by_level) else real(math.nan), by_level, by_tail
 
@@ -56,10 +58,11 @@ def _cached_entry() -> Any:
     edition = jit.edition()
 
     @cached(error_model="numpy")
-    def gradient(f, y, h, base, floor, levels, swing, df, value, by_f, by_h):  # type: ignore[no-untyped-def]
-        """Fill the last three. Rows come last in `f` and `y`. `df` is 0 if `h` ends with it."""
+    def gradient(f, y, h, weight, value, by_f, by_h, base, floor, levels, swing, df):  # type: ignore[no-untyped-def]
+        """`df` is 0 if `h` ends with it."""
         real, targets = f.dtype.type, len(y)
         unused = np.empty_like(y[0])  # stands in for the offsets' gradient, where there are none
+        count = targets * weight.astype(np.float64).sum()
         for s in range(len(f)):
             degrees = df if df else 2 + math.exp(h[s, -1])
             by_h[s], by_df = 0, 0.0
@@ -70,7 +73,7 @@ def _cached_entry() -> Any:
                 settings = (level, real(floor[t]), real(swing), real(1 / degrees))
                 for start in range(0, y.shape[1], _BLOCK):
                     rows = slice(start, start + _BLOCK)
-                    given = (f[s, t][rows], f[s, second][rows], y[t][rows], settings)
+                    given = (f[s, t][rows], f[s, second][rows], y[t][rows], weight[rows], settings)
                     part, by_level, by_tail = _rows(*given, by_f[s, t][rows], by_offset[rows])
                     if levels:
                         by_h[s, place] += by_level
@@ -82,13 +85,29 @@ def _cached_entry() -> Any:
                 if math.isinf(df)
                 else math.lgamma(half + 0.5) - math.lgamma(half) - math.log(half) / 2
             )
-            value[s] += y.size * (peak - math.log(2 * math.pi) / 2)
+            value[s] += count * (peak - math.log(2 * math.pi) / 2)
             if not df:
-                normaliser = y.size * (_digamma(half + 0.5) - _digamma(half))
+                normaliser = count * (_digamma(half + 0.5) - _digamma(half))
                 by_h[s, -1] = (degrees - 2) / 2 * (normaliser + by_df)
         return edition
 
     return gradient
 
 
-gradient = _cached_entry()
+location_scale = _cached_entry()
+
+
+def call(
+    kernel: Any, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The value and the two gradients that `kernel` fills in. It takes arrays with rows last."""
+    outputs = np.ascontiguousarray(f.numpy().transpose(0, 2, 1))
+    targets, hyper = np.ascontiguousarray(y.numpy().T), h.numpy().copy()
+    weights = np.ones_like(targets[0]) if weight is None else np.ascontiguousarray(weight.numpy())
+    value, by_f, by_h = np.zeros(len(outputs)), np.empty_like(outputs), np.empty_like(hyper)
+    kernel(outputs, targets, hyper, weights, value, by_f, by_h, *settings)
+    return (
+        torch.from_numpy(value),
+        torch.from_numpy(by_f.transpose(0, 2, 1)),
+        torch.from_numpy(by_h),
+    )

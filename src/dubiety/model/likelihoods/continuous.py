@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dubiety.errors import InputError, InputTypeError, require_positive
 from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, LocationScale
 from dubiety.model.likelihoods import compiled
-from dubiety.model.likelihoods.base import Likelihood, differentiate
+from dubiety.model.likelihoods.base import Likelihood
 from dubiety.runtime.jit import compilable
 from dubiety.runtime.storage import UNSAVED
 
@@ -39,7 +38,7 @@ def _floor(target: Tensor) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Calibration:
+class NoiseScales:
     """What a likelihood takes from the targets, once it is bound to them."""
 
     offset: Tensor  # (T,): the log scale when the hyperparameters are zero
@@ -47,6 +46,7 @@ class Calibration:
     unit: Tensor  # (T,): the user's units in one of ours
     mean: Tensor  # (H,): the hyperparameters' normal prior
     precision: Tensor
+    swing: float  # the most by which an input moves the log scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +59,10 @@ class Continuous(Likelihood):
     log-normal about the targets' own spread.
     """
 
+    outputs_are_means = True
     per_output: bool = True
     noise_prior: Any = field(default=None, metadata=UNSAVED)
-    # Set by `bound` and `for_warm_start`.
-    _calibration: Any = field(default=None, repr=False, compare=False)
-    _level: bool = field(default=False, repr=False)
+    scales: Any = field(default=None, repr=False, compare=False)  # set by `bind`
 
     def __post_init__(self) -> None:
         if self.noise_prior is not None and not hasattr(self.noise_prior, "log_prob"):
@@ -77,8 +76,8 @@ class Continuous(Likelihood):
                 raise InputError("Give a fixed noise level or a noise_prior, not both.")
 
     @property
-    def pure(self) -> bool:  # type: ignore[override]
-        return self.noise_prior is None  # a distribution checks its arguments on the host
+    def pure(self) -> bool:
+        return super().pure and self.noise_prior is None  # that checks its arguments on the host
 
     @property
     def fixed_scale(self) -> float | None:
@@ -104,7 +103,7 @@ class Continuous(Likelihood):
             return h[:, -1:, None].exp() + 2
         return None if self.fixed_df == math.inf else h.new_full((len(h), 1, 1), self.fixed_df)
 
-    def bound(self, y: Tensor, unit: Tensor) -> Self:
+    def bind(self, y: Tensor, unit: Tensor) -> Self:
         """This likelihood for targets ``(N, T)`` that have been divided by `unit` ``(T,)``."""
         spread = y.double().std(0, correction=0)
         log_spread = spread.where(spread > 0, 1).log()
@@ -120,14 +119,18 @@ class Continuous(Likelihood):
         floor = y.new_tensor([_floor(column) if guarded else 0 for column in y.T])
         if len(priors) < 2 and (offset == offset[0]).all() and not floor.any():
             offset, floor, unit = offset[:1], floor[:1], unit[:1]  # for any number of outputs
-        return replace(self, _calibration=Calibration(offset.to(y), floor, unit, mean, std**-2))
+        swing = _SWING if self.varies else 0.0
+        return replace(self, scales=NoiseScales(offset.to(y), floor, unit, mean, std**-2, swing))
+
+    def outputs(self, y: Tensor) -> int:
+        return y[0].numel() * (2 if self.varies else 1)
 
     def for_warm_start(self) -> Self:
         # Input-dependent noise would explain away the rows that are not yet fitted.
-        return replace(self, _level=True)
+        return replace(self, scales=replace(self.scales, swing=0.0))
 
     def target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self.varies or len(self._calibration.offset) > 1:
+        if self.varies or len(self.scales.offset) > 1:
             raise InputError(
                 f"X gives outputs of shape {output_shape}, unlike those of the fit, and each "
                 "output has a noise level of its own. Fit with per_output=False."
@@ -143,48 +146,40 @@ class Continuous(Likelihood):
         return y
 
     def start(self, f: Tensor, y: Tensor) -> Tensor:
-        h = self._calibration.mean.repeat(len(f), 1)
+        h = self.scales.mean.repeat(len(f), 1)
         if self.fixed_scale is None:
             errors = (y - f[..., : y.shape[1]]).square().mean(1)
-            shares = (0.5 * errors.log() - self._calibration.offset).clamp(min=-10)
-            self._levels(h).copy_(shares if self.per_output else shares.mean(1, keepdim=True))
+            shares = (0.5 * errors.log() - self.scales.offset).clamp(min=-10)
+            self.noise_levels(h).copy_(shares if self.per_output else shares.mean(1, keepdim=True))
         return h
 
     def given(self, f: Tensor, h: Tensor) -> LocationScale:
-        loc, log_scale = f, self._calibration.offset.to(f)[None, None]
+        loc, log_scale = f, self.scales.offset.to(f)[None, None]
         if self.fixed_scale is None:
-            log_scale = log_scale + self._levels(h)[:, None]
+            log_scale = log_scale + self.noise_levels(h)[:, None]
         if self.varies:
             loc, offset = f.chunk(2, 2)
-            if not self._level:
-                log_scale = torch.add(log_scale, (offset / _SWING).tanh(), alpha=_SWING)
-        return LocationScale(loc, log_scale.exp() + self._calibration.floor, self.degrees(h))
+            if swing := self.scales.swing:
+                log_scale = torch.add(log_scale, (offset / swing).tanh(), alpha=swing)
+        return LocationScale(loc, log_scale.exp() + self.scales.floor, self.degrees(h))
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    def _compiled(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
         if not compilable(f):
-            return super().gradient(f, y, h)
-        return self.value_and_gradient(f, y, h)[1:]
-
-    def value_and_gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if not compilable(f):
-            return super().value_and_gradient(f, y, h)
-        outputs = np.ascontiguousarray(f.numpy().transpose(0, 2, 1))
-        targets, hyper = np.ascontiguousarray(y.numpy().T), h.numpy().copy()
-        value, by_f, by_h = np.zeros(len(outputs)), np.empty_like(outputs), np.empty_like(hyper)
-        base, floor = self._calibration.offset.numpy(), self._calibration.floor.numpy()
-        if len(base) < len(targets):
-            base, floor = base.repeat(len(targets)), floor.repeat(len(targets))
-        levels = hyper.shape[1] - self.learns_tails
-        swing = _SWING if self.varies and not self._level else 0.0
-        df = float(self.fixed_df or 0)
-        compiled.gradient(
-            outputs, targets, hyper, base, floor, levels, swing, df, value, by_f, by_h
+            return None
+        scales, targets = self.scales, y.shape[1]
+        base, floor = scales.offset.numpy(), scales.floor.numpy()
+        if len(base) < targets:
+            base, floor = base.repeat(targets), floor.repeat(targets)
+        settings = (
+            base,
+            floor,
+            h.shape[1] - self.learns_tails,
+            scales.swing,
+            float(self.fixed_df or 0),
         )
-        return (
-            torch.from_numpy(value),
-            torch.from_numpy(by_f.transpose(0, 2, 1)),
-            torch.from_numpy(by_h),
-        )
+        return compiled.call(compiled.location_scale, f, y, h, weight, *settings)
 
     def level_shift(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
         """The one change ``(H,)`` to every state's noise level that best explains the residuals."""
@@ -192,14 +187,14 @@ class Continuous(Likelihood):
         rows = len(y) if self.per_output else y.numel()
         for _ in range(20):
             slope = self.gradient(f, y, h + shift)[1].mean(0, keepdim=True)
-            self._levels(shift).add_((self._levels(slope) / (2 * rows)).clamp(max=0.5))
+            self.noise_levels(shift).add_((self.noise_levels(slope) / (2 * rows)).clamp(max=0.5))
         return shift[0]
 
     def log_prior(self, h: Tensor) -> Tensor:
-        c = self._calibration
+        c = self.scales
         terms = 0.5 * (c.precision.log() - c.precision * (h - c.mean).square()) - LOG_ROOT_TWO_PI
         if self.noise_prior is not None:
-            levels = self._levels(h)
+            levels = self.noise_levels(h)
             log_scale = levels + (c.offset + c.unit.log())[: levels.shape[1]].to(h)
             scale = log_scale.nan_to_num().clamp(-80, 80).exp()  # a diverged chain must not raise
             given = self.noise_prior.log_prob(scale) + log_scale  # with the Jacobian
@@ -207,11 +202,11 @@ class Continuous(Likelihood):
         return terms.sum(1)
 
     def prior_gradient(self, h: Tensor) -> Tensor:
-        if self.noise_prior is None:
-            return (self._calibration.mean - h).mul_(self._calibration.precision)
-        return differentiate(self.log_prior, h)[0]
+        if self.is_built_in and self.noise_prior is None:
+            return (self.scales.mean - h).mul_(self.scales.precision)
+        return super().prior_gradient(h)
 
-    def _levels(self, h: Tensor) -> Tensor:
+    def noise_levels(self, h: Tensor) -> Tensor:
         return h[:, :-1] if self.learns_tails else h
 
 

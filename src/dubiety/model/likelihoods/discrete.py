@@ -1,4 +1,4 @@
-"""Likelihoods of classes and counts."""
+"""Likelihoods of classes."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 
 from dubiety.errors import InputError
-from dubiety.model.distributions.observation import PADDING, Choices, Counts
-from dubiety.model.likelihoods.base import Likelihood, require_whole
-
-# Rates are held below exp(40), so that an extrapolating network gives finite moments.
-_LOG_RATE_LIMIT = 40.0
+from dubiety.model.distributions.observation import PADDING, Choices
+from dubiety.model.likelihoods.base import Gradients, Likelihood, require_whole, weighted
 
 
 @dataclass(frozen=True)
@@ -21,12 +18,17 @@ class Categorical(Likelihood):
 
     A row may have a label at each position of a sequence or an image, and there -100 is padding.
     The classes then lie along `axis` of the output, 1 or -1, which is found if it is not given.
+
+    Args:
+        axis: 1 or -1.
+        classes: Their number, where a row has several labels. The fit finds it.
     """
 
     name = "categorical"
+    has_classes = True
     applies = ("softmax", "sigmoid")
     axis: int | None = None
-    _classes: int | None = field(default=None, repr=False)  # set if a row has several labels
+    classes: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.axis not in (None, 1, -1):
@@ -34,28 +36,28 @@ class Categorical(Likelihood):
 
     def by_position(self, f: Tensor) -> Tensor:
         """A view ``(..., positions, classes)`` of outputs ``(..., O)``."""
-        if self._classes and self.axis == 1:
-            return f.unflatten(-1, (self._classes, -1)).mT
-        return f.unflatten(-1, (-1, self._classes or f.shape[-1]))
+        if self.classes and self.axis == 1:
+            return f.unflatten(-1, (self.classes, -1)).mT
+        return f.unflatten(-1, (-1, self.classes or f.shape[-1]))
 
     def as_outputs(self, values: Tensor) -> Tensor:
         """The inverse of `by_position`."""
         return (values.mT if self.axis == 1 else values).flatten(-2)
 
     def given(self, f: Tensor, h: Tensor) -> Choices:
-        if self._classes:
+        if self.classes:
             return Choices(self.by_position(f).log_softmax(-1))
         return Choices(f.mT.log_softmax(1).mT[:, :, None])  # the kernel has rows along memory
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        if self._classes:
-            chosen = y[..., None] == torch.arange(self._classes, device=f.device)
+    def _closed_form(self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None) -> Gradients:
+        if self.classes:
+            chosen = y[..., None] == torch.arange(self.classes, device=f.device)
             slopes = self.by_position(f).softmax(-1).neg_().add_(chosen)
-            return self.as_outputs(slopes.mul_(y[..., None] != PADDING)), h
+            return weighted(self.as_outputs(slopes.mul_(y[..., None] != PADDING)), weight), h
         chosen = y.mT == torch.arange(f.shape[2], device=f.device)[:, None]
-        return f.mT.softmax(1).neg_().add_(chosen).mT, h
+        return weighted(f.mT.softmax(1).neg_().add_(chosen).mT, weight), h
 
-    def arranged(self, y: Tensor, output_shape: tuple[int, ...], final: str | None) -> Self:
+    def for_network(self, y: Tensor, output_shape: tuple[int, ...], final: str | None) -> Self:
         shapes = {-1: output_shape[:-1], 1: output_shape[1:]} if len(output_shape) > 1 else {}
         axes = [a for a, shape in shapes.items() if shape == y.shape[1:] and self.axis in (None, a)]
         axes = [axis for axis in axes if math.prod(shapes[axis]) < math.prod(output_shape)]
@@ -69,18 +71,18 @@ class Categorical(Likelihood):
                 "lie along either end. Use Categorical(axis=1) or Categorical(axis=-1)."
             )
         if not axes:
-            return replace(self, _classes=None)
-        return replace(self, axis=axes[0], _classes=output_shape[0 if axes[0] == 1 else -1])
+            return replace(self, classes=None)
+        return replace(self, axis=axes[0], classes=output_shape[0 if axes[0] == 1 else -1])
 
     def target_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self._classes != output_shape[0 if self.axis == 1 else -1]:
+        if self.classes != output_shape[0 if self.axis == 1 else -1]:
             raise InputError(f"X gives outputs of shape {output_shape}, unlike those of the fit.")
         return output_shape[1:] if self.axis == 1 else output_shape[:-1]
 
     def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
-        classes = self._classes or math.prod(output_shape)
+        classes = self.classes or math.prod(output_shape)
         what = f"class numbers from 0 to {classes - 1}, one for each output"
-        if self._classes:
+        if self.classes:
             if y.shape[1:] != self.target_shape(output_shape):
                 raise self._mismatch(y, output_shape, "a class number for each position")
             require_whole(y, f"{what}, or {PADDING} for padding", classes, padded=True)
@@ -100,37 +102,15 @@ class Bernoulli(Likelihood):
     """``p(y = 1) = sigmoid(f)``, for one label or several independent ones. -100 is padding."""
 
     name = "bernoulli"
+    has_classes = True
     applies = ("sigmoid", "softmax", "log_softmax", "log_sigmoid")
 
     def given(self, f: Tensor, h: Tensor) -> Choices:
         return Choices.binary(f)
 
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        return f.sigmoid().neg_().add_(y).mul_(y != PADDING), h
+    def _closed_form(self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None) -> Gradients:
+        return weighted(f.sigmoid().neg_().add_(y).mul_(y != PADDING), weight), h
 
     def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
         require_whole(y, "0 or 1", 2, padded=True)
-        return super().targets(y, output_shape)
-
-
-@dataclass(frozen=True)
-class Poisson(Likelihood):
-    """Counts with rate ``exp(f)``."""
-
-    name = "poisson"
-    applies = ("exp", "softplus")
-
-    def given(self, f: Tensor, h: Tensor) -> Counts:
-        return Counts(f.clamp(max=_LOG_RATE_LIMIT))
-
-    def gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        return self.given(f, h).mean.neg_().add_(y), h
-
-    def value_and_gradient(self, f: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # For large counts, the density is the small difference of huge terms.
-        value = self.given(f.double(), h).log_prob(y.double()).sum((1, 2))
-        return value, *self.gradient(f, y, h)
-
-    def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
-        require_whole(y, "counts (whole numbers from 0)")
         return super().targets(y, output_shape)

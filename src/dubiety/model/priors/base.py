@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ class Density(Protocol):
 
 class Prior(ABC):
     """A prior, before it has met a network."""
+
+    # Whether it is meant for standardised inputs and targets, and not for the user's own units.
+    standardises: ClassVar[bool] = False
 
     @abstractmethod
     def bind(self, layout: Layout, like: Tensor) -> Density:

@@ -25,6 +25,7 @@ class Hierarchical(Prior):
     matrix has one for each input, which switches irrelevant inputs off.
     """
 
+    standardises = True
     shape: float = 1.0
     ard: bool = True
 

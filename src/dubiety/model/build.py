@@ -1,0 +1,87 @@
+"""From a module, rows, a likelihood and a prior to a `Model`, with the checks that this needs."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from dubiety.data import Data, Inputs, Rows, Shards
+from dubiety.errors import InputError
+from dubiety.model.distributions.observation import PADDING
+from dubiety.model.joint import Model
+from dubiety.model.likelihoods import Likelihood
+from dubiety.model.predictor import Predictor
+from dubiety.model.priors import Prior
+from dubiety.model.standardisation import Units
+from dubiety.network import Network
+
+
+def build_model(
+    module: nn.Module,
+    data: Rows,
+    likelihood: Likelihood,
+    prior: Prior,
+    parameters: str | Sequence[str] = "all",
+    pretrained: bool = False,
+) -> Model:
+    """Probe the module, choose the units, and bind the likelihood and the prior."""
+    sample = data.sample
+    network = Network(module, sample.x, parameters)
+    if (final := network.structure.final_operation) in likelihood.applies:
+        raise InputError(
+            f"The network ends in {final}, but the {likelihood.name} likelihood needs the raw "
+            "outputs and applies its own link. Remove that last step."
+        )
+    if isinstance(data, Shards) and network.reference.norms and not pretrained:
+        data.require_alike("BatchNorm sees only one process's at a time")
+    likelihood = likelihood.for_network(sample.y, network.output_shape, final)
+    y = likelihood.targets(sample.y, network.output_shape).to(network.device)
+    shape, y = tuple(y.shape[1:]), y.reshape(len(y), -1)
+    if likelihood.has_classes:
+        _require_shifted(network, sample)
+    units = Units()
+    # A stated prior, or trained weights, refer to the user's own units.
+    if prior.standardises and not pretrained:
+        means = y if likelihood.outputs_are_means else None
+        units = Units.standardising(network, sample.x, means)
+        if means is not None and units.targets is None:
+            _require_reach(network, network.cast(units.inward(sample[:64].x)), y)
+    unit = units.targets.scale if units.targets else y.new_ones(y.shape[1]).double()
+    if likelihood.outputs_are_means:
+        y = (units.targets.inward(y) if units.targets else y).to(network.dtype)
+    predictor = Predictor(network, likelihood.bind(y, unit), units, shape, sample.columns)
+    density = prior.bind(network.layout, network.weights)
+    return Model(predictor, density, data.mapped(predictor.inward), pretrained)
+
+
+def _require_shifted(network: Network, data: Data) -> None:
+    """Refuse a Hugging Face language model's labels, which it would have shifted itself."""
+    ids = data.x.get("input_ids") if isinstance(data.x, dict) else data.x
+    config = getattr(network.reference.module, "config", None)
+    generates = hasattr(network.reference.module, "generate")
+    if not generates or config is None or not isinstance(ids, Tensor):
+        return
+    if getattr(config, "is_encoder_decoder", False):
+        if not (
+            isinstance(data.x, dict) and any(key.startswith("decoder_input") for key in data.x)
+        ):
+            raise InputError(
+                "X needs decoder_input_ids, since the network is not shown the labels. Use "
+                "model.prepare_decoder_input_ids_from_labels(labels)."
+            )
+        return
+    if ids.shape == data.y.shape and ((ids == data.y) | (data.y == PADDING)).all():
+        raise InputError(
+            "The labels repeat input_ids, but each must be the token that its position predicts. "
+            f"Move them one place to the left, and end each row with {PADDING}."
+        )
+
+
+def _require_reach(network: Network, x: Inputs, y: Tensor) -> None:
+    """Refuse targets that cannot be standardised, and lie beyond where training would get."""
+    outputs = network.forward_all(network.weights[None], x)
+    size, reach = (float(values.double().square().mean().sqrt()) for values in (y, outputs))
+    if size > 20 * max(1, reach):
+        raise InputError(
+            f"y is of size {size:.3g}, and the untrained network's output of size {reach:.3g}. "
+            "Standardise y, or end the network with a Linear layer, which can take on y's units."
+        )
