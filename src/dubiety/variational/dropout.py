@@ -46,13 +46,14 @@ class NetworkDropout(Posterior):
     state: Tensor
     draws: int
     shared: bool
+    seed: int = 0  # of the masks that a prediction mixes
 
     def _blocks(self, x: Inputs) -> Blocks:
         predictor, network = self.predictor, self.predictor.network
         levels = self.state[network.size :].expand(self.draws, -1)
 
         def make(rows: slice) -> Observation:
-            generator = randomness.seeded(0, network.device)
+            generator = randomness.seeded(self.seed, network.device)
             return predictor.given(
                 self._functions(data.take(x, rows), self.draws, generator), levels
             )

@@ -13,11 +13,10 @@ from torch import Tensor
 from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Gaussian
 from dubiety.network.compiled.moments import Moments
 from dubiety.network.local_reparameterisation import Local
 from dubiety.runtime.fast_normals import NormalPool
-from dubiety.variational.objectives import Signed, Tempered
+from dubiety.variational.objectives import Signed, Tempered, is_normal
 
 
 class Estimator(Protocol):
@@ -47,7 +46,7 @@ class Sampled:
         return pathwise(model.gradient(mean + offsets, batch), offsets)
 
     def __str__(self) -> str:
-        return f"{self.draws} draw{'s' * (self.draws > 1)} of the weights a step"
+        return f"{self.draws} {'draw' if self.draws == 1 else 'draws'} of the weights a step"
 
 
 class Graves(Sampled):
@@ -66,7 +65,7 @@ class Graves(Sampled):
         signed = model.using(likelihood=Signed(model.likelihood, self.noise)).gradient(
             states, batch
         )
-        squares = (signed * scale).square_().mean(0) * (len(batch) / len(model.data))
+        squares = (signed * scale).square_().mean(0) / model.batch_factor(len(batch))
         assert isinstance(model.likelihood, Tempered)
         by_scale[:size] = -model.likelihood.temperature * squares[:size]
         return by_mean, by_scale
@@ -95,7 +94,7 @@ class LocallySampled:
             offsets[:, slot.span] = 0
         with self._local.perturbing(variance, self._noise) as by_variance:
             by_mean, by_scale = pathwise(model.gradient(mean + offsets, batch), offsets)
-        factor = 2 * len(model.data) / len(batch)
+        factor = 2 * model.batch_factor(len(batch))
         return by_mean, by_scale.addcmul_(by_variance, variance, value=factor)
 
     def __str__(self) -> str:
@@ -110,7 +109,7 @@ class Analytic:
 
     def __init__(self, model: Model) -> None:
         self._moments = Moments(model.network, "estimator='analytic'")
-        if len(self._moments.table) > 2 or not isinstance(model.likelihood, Gaussian):
+        if len(self._moments.table) > 2 or not is_normal(model.likelihood):
             raise InputError(
                 "estimator='analytic' needs the gaussian likelihood and at most one hidden layer; "
                 f"got {model.likelihood.name} and {len(self._moments.table) - 1}."
@@ -119,21 +118,20 @@ class Analytic:
     def __call__(
         self, model: Model, mean: Tensor, scale: Tensor, batch: Data
     ) -> tuple[Tensor, Tensor]:
-        size, factor = model.network.size, len(model.data) / len(batch)
+        size = model.network.size
         variance = scale[:size].square()
         weights = self._moments.weights(mean[:size], variance)
         centre, doubt = self._moments.forward(weights, batch.x).to(mean)
         # Points one standard deviation to each side integrate a quadratic exactly.
         signs, spread = mean.new_tensor([[1, 1, -1, -1], [1, -1, 1, -1]]), doubt.add_(1e-24).sqrt_()
         f, offsets = centre + signs[0, :, None, None] * spread, signs[1, :, None] * scale[size:]
-        by_f, by_h = model.likelihood.gradient(f, batch.y, h := mean[size:] + offsets)
-        by_h = by_h * factor + model.likelihood.prior_gradient(h)
+        h = mean[size:] + offsets
+        by_f, by_h = model.likelihood_gradient(f, h, batch)
+        by_h = by_h + model.likelihood.prior_gradient(h)
         by_doubt = (signs[0, :, None, None] * by_f).mean(0) / (2 * spread)
         pulled = self._moments.pull(weights, batch.x, torch.stack([by_f.mean(0), by_doubt]))
-        (by_mean, by_variance), (by_level, by_width) = (
-            pulled.to(mean) * factor,
-            pathwise(by_h, offsets),
-        )
+        by_mean, by_variance = pulled.to(mean)
+        by_level, by_width = pathwise(by_h, offsets)
         return torch.cat([by_mean, by_level]), torch.cat([2 * variance * by_variance, by_width])
 
     def __str__(self) -> str:

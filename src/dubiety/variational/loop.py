@@ -130,8 +130,7 @@ def bound(model: Model, solution: Solution, generator: torch.Generator) -> tuple
     for batch in islice(model.data.batches(size, generator), rounds):
         noise = q.mean.new_empty(draws, q.sources).normal_(generator=generator)
         weights, h = q.at(noise).tensor_split([network.size], 1)
-        family = model.likelihood.given(network.forward(weights, batch.x), h)
-        fit = family.log_prob(batch.y).sum((1, 2), dtype=torch.float64) * (rows / len(batch))
+        fit = model.log_likelihood(network.forward(weights, batch.x), h, batch)
         density = prior.log_prob(weights)
         terms = fit + density + model.likelihood.log_prior(h) - q.log_prob_at(noise)
         sums += torch.stack([terms.mean(), density.mean()])
@@ -142,6 +141,4 @@ def bound(model: Model, solution: Solution, generator: torch.Generator) -> tuple
         typical = _root_mean_square(marginal)
         expected_prior = float(model.prior.log_prob(typical))
         total += expected_prior - float(prior.log_prob(typical))
-    if targets := model.predictor.units.targets:
-        total -= rows * float(targets.scale.log().sum())
-    return total, -marginal.entropy - expected_prior
+    return total + model.log_jacobian, -marginal.entropy - expected_prior

@@ -7,7 +7,7 @@ from torch import Tensor
 from dubiety.errors import InputError, require_count
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Categorical, Gaussian, Likelihood
+from dubiety.model.likelihoods import Likelihood
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.model.priors.scale_mixture import MixtureDensity
 from dubiety.network.local_reparameterisation import Local
@@ -15,7 +15,7 @@ from dubiety.runtime.fast_normals import NormalPool
 from dubiety.variational import loop
 from dubiety.variational.covariances import Correlated, Covariance, Factorised
 from dubiety.variational.gradients import Analytic, Estimator, Graves, LocallySampled, Sampled
-from dubiety.variational.objectives import GammaNoise
+from dubiety.variational.objectives import GammaNoise, is_normal
 from dubiety.variational.posterior import Variational
 from dubiety.variational.schedule import Training, magnitudes, stacks_cheaply
 
@@ -66,7 +66,7 @@ class VI(Training, Method):
             raise InputError(f"estimator={self.estimator!r} needs covariance='diagonal'.")
 
     def takes(self, likelihood: Likelihood) -> bool:
-        return self.estimator != "analytic" or type(likelihood) in (Gaussian, Categorical)
+        return self.estimator != "analytic" or is_normal(likelihood) or likelihood.has_classes
 
     @property
     def most_hidden_layers(self) -> int | None:

@@ -19,6 +19,16 @@ _SHAPE, _RATE = 1e-2, 1e-6
 _DAMPING = 0.05
 
 
+def is_normal(likelihood: Likelihood) -> bool:
+    """Whether it is the built-in constant normal noise, whose closed forms then hold."""
+    return type(likelihood) is Gaussian
+
+
+def has_conjugate_noise(likelihood: Likelihood) -> bool:
+    """Whether it is normal, and its precision is free to have a Gamma prior."""
+    return is_normal(likelihood) and getattr(likelihood, "noise_prior", None) is None
+
+
 @dataclass(frozen=True)
 class Tilted(Wrapper):
     """Replaces each row's ``E log p(y | w)`` by ``log E[p(y | w)**alpha] / alpha``.
@@ -55,7 +65,7 @@ class Tempered(Wrapper):
 
 @dataclass(frozen=True)
 class Signed(Wrapper):
-    """Gives each row's gradient a random sign."""
+    """Gives each row's gradient a random sign, and the root of its weight, to be squared."""
 
     noise: NormalPool
     pure = False
@@ -63,7 +73,7 @@ class Signed(Wrapper):
     def gradient(
         self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        by_f, by_h = self.inner.gradient(f, y, h, weight)
+        by_f, by_h = self.inner.gradient(f, y, h, None if weight is None else weight.sqrt())
         return by_f * self.noise(len(f), len(y), 1).sign(), by_h
 
 
@@ -78,18 +88,14 @@ class GammaNoise(Likelihood):
     resumable = ("rate",)
 
     def __init__(self, model: Model, level: Tensor) -> None:
-        self._inner, self._rows = model.likelihood, len(model.data)
-        self._count = len(model.data) * model.data.sample.y.shape[1] / len(level)
+        self._inner, self._batch_factor = model.likelihood, model.batch_factor
+        self._count = model.total_weight * model.data.sample.y.shape[1] / len(level)
         self.shape = _SHAPE + self._count / 2
         self.rate = self.shape * (2 * level).exp()
 
     @staticmethod
     def suits(likelihood: Likelihood) -> bool:
-        return (
-            isinstance(likelihood, Gaussian)
-            and likelihood.std is None
-            and likelihood.noise_prior is None
-        )
+        return has_conjugate_noise(likelihood) and getattr(likelihood, "std", None) is None
 
     def given(self, f: Tensor, h: Tensor) -> Observation:
         return self._inner.given(f, self._level(len(f)))
@@ -99,7 +105,9 @@ class GammaNoise(Likelihood):
     ) -> tuple[Tensor, Tensor]:
         by_f, by_level = self._inner.gradient(f, y, self._level(len(f)), weight)
         # The gradient by the log noise level is precision * squared errors - count.
-        scaled = (by_level.mean(0) * (self._rows / len(y)) + self._count).clamp_(min=0)
+        columns = y.shape[1] / by_level.shape[1]
+        count = columns * (len(y) if weight is None else weight.sum())
+        scaled = (by_level.mean(0) + count).mul_(self._batch_factor(len(y))).clamp_(min=0)
         self.rate = self.rate.lerp(_RATE + scaled * self.rate / (2 * self.shape), _DAMPING)
         return by_f, h
 

@@ -13,7 +13,7 @@ from dubiety.errors import InputError, NumericalError
 from dubiety.inference.method import Method, Run
 from dubiety.model.distributions.observation import LocationScale, Observation
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Gaussian, Likelihood
+from dubiety.model.likelihoods import Likelihood
 from dubiety.model.predictive import Blocks
 from dubiety.model.priors.base import NormalDensity
 from dubiety.model.priors.hierarchical import GroupDensity
@@ -22,6 +22,7 @@ from dubiety.runtime import randomness
 from dubiety.runtime.checkpoints import resuming
 from dubiety.variational import filtering
 from dubiety.variational.normal import VariationalNormal
+from dubiety.variational.objectives import has_conjugate_noise, is_normal
 from dubiety.variational.posterior import Variational
 from dubiety.variational.schedule import magnitudes
 
@@ -73,7 +74,7 @@ class PBP(Method):
     epochs: int | None = None
 
     def takes(self, likelihood: Likelihood) -> bool:
-        return type(likelihood) is Gaussian
+        return is_normal(likelihood)
 
     def fit(self, model: Model, run: Run) -> Propagated:
         moments, size, data = Moments(model.network, "pbp"), model.network.size, model.data.whole()
@@ -113,10 +114,11 @@ class PBP(Method):
 
 def _require_normal(model: Model) -> None:
     likelihood, prior = model.likelihood, model.prior
-    if not isinstance(likelihood, Gaussian) or likelihood.noise_prior is not None:
+    if not has_conjugate_noise(likelihood):
+        culprit = likelihood.name if likelihood.is_built_in else "a likelihood of your own"
         raise InputError(
             "pbp is for regression with the gaussian likelihood and its own noise prior, not "
-            f"{'a noise_prior' if isinstance(likelihood, Gaussian) else likelihood.name}. "
+            f"{'a noise_prior' if is_normal(likelihood) else culprit}. "
             "method='vi' takes any likelihood."
         )
     proper = isinstance(prior, NormalDensity) and bool((prior.precision > 0).all())

@@ -26,6 +26,9 @@ class Parametric(Posterior):
     """Predicts with the same draws every time, of which only a few are held at once."""
 
     levels: Tensor  # (draws, H): the likelihood's hyperparameters, for each draw
+    # Which draws a prediction mixes depends on both of these, so a saved file holds them.
+    seed: int = 0
+    stack_weights: int = 1 << 18  # draws are made in pairs, about so many weights' worth at once
 
     @staticmethod
     def draws_for(model: Model) -> int:
@@ -39,7 +42,7 @@ class Parametric(Posterior):
         network = predictor.network
 
         def stacks() -> Iterator[Tensor]:
-            return self._stacks(draws, randomness.seeded(0, network.device))
+            return self._stacks(draws, randomness.seeded(self.seed, network.device))
 
         small = draws * network.size * network.dtype.itemsize <= budget.CACHE_BYTES
         kept = list(stacks()) if small else None
@@ -60,7 +63,7 @@ class Parametric(Posterior):
     def _stacks(
         self, n: int, generator: torch.Generator, balanced: bool = True
     ) -> Iterator[Tensor]:
-        size = 2 * max(1, budget.BLOCK_BYTES // (8 * self.predictor.network.size))
+        size = 2 * max(1, self.stack_weights // self.predictor.network.size)
         draw = self._balanced if balanced else self._draw
         return (draw(span.stop - span.start, generator) for span in budget.spans(n, size))
 

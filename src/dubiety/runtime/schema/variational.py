@@ -15,15 +15,17 @@ TAGS = {
     "posterior.network_dropout": "variational.dropout:NetworkDropout",
 }
 
+_DRAWS = {"seed": 0, "stack_weights": 1 << 18}
+
 FROM_VERSION_1: dict[str, Step] = {
     "VI": to("method.vi"),
     "BayesByBackprop": to("method.bbb"),
     "AlphaDivergence": to("method.alpha"),
     "PBP": to("method.pbp"),
     "Dropout": to("method.dropout"),
-    "Variational": to("posterior.variational"),
+    "Variational": to("posterior.variational", **_DRAWS),
     "VariationalNormal": to("variational.normal"),
-    "Propagated": to("posterior.propagated"),
-    "ColumnDropout": to("posterior.column_dropout"),
-    "NetworkDropout": to("posterior.network_dropout"),
+    "Propagated": to("posterior.propagated", **_DRAWS),
+    "ColumnDropout": to("posterior.column_dropout", **_DRAWS),
+    "NetworkDropout": to("posterior.network_dropout", seed=0),
 }
