@@ -6,7 +6,7 @@ import torch
 from scipy import optimize
 from support import LinearProblem, mlp, sine
 from torch import nn
-from torch.distributions import LogNormal, MultivariateNormal
+from torch.distributions import LogNormal, MultivariateNormal, Normal
 
 import dubiety
 from dubiety import DubietyError, likelihoods, metrics, priors
@@ -33,7 +33,10 @@ def test_linear_regression_equals_the_closed_form(structure, rows, inputs):
     posterior = problem.fit(Laplace(structure=structure, epochs=20))
     assert ("function space" in posterior.summary()) == (structure == "full" and rows < inputs)
     assert posterior.log_evidence == pytest.approx(problem.log_evidence, abs=1e-6)
-    assert posterior.data_fit + posterior.log_occam_factor == posterior.log_evidence
+    fit = Normal(problem.design @ problem.mean, 0.5).log_prob(problem.y).sum()
+    volume = (4 * problem.precision).logdet() + problem.mean.square().sum() / 4
+    assert posterior.data_fit == pytest.approx(float(fit), abs=1e-5)
+    assert posterior.log_occam_factor == pytest.approx(-float(volume) / 2, abs=1e-5)
     gamma = inputs + 1 - problem.covariance.trace() / 4
     assert posterior.effective_parameters == pytest.approx(float(gamma))
     x = torch.randn(9, inputs).double()

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dubiety.data import Data
 from dubiety.inference import training
 from dubiety.laplace.gauss_newton import measure
 from dubiety.laplace.noise_level import NoiseLevel
@@ -29,7 +30,7 @@ class Evidence:
     After `train` or `polish`, call `measure`; after `update`, either `measure` or `factorise`.
     """
 
-    resumable = ("weights", "h", "scales", "generator", "_mode", "_shift", "_trained")
+    resumable = ("weights", "h", "scales", "generator", "_mode", "_shift", "_power", "_trained")
 
     def __init__(self, model: Model, scheme: Scheme, generator: torch.Generator) -> None:
         self.model, self.scheme, self.generator = model, scheme, generator
@@ -39,15 +40,13 @@ class Evidence:
         self.learns = self.scales.anchor is not None or len(self.h) > 0
         self._noise: NoiseLevel | None = None
         self._mode: Tensor | None = None  # of the hyperparameters
-        self._shift, self._trained = 0.0, False
+        self._shift, self._power, self._trained = 0.0, 1.0, False
 
     @property
     def data_fit(self) -> float:
         """The log likelihood, in the user's units."""
         fit = self._noise.log_likelihood(self.h) if self._noise else self._log_likelihood
-        if targets := self.model.predictor.units.targets:
-            fit -= len(self.model.data) * float(targets.scale.log().sum())
-        return fit
+        return fit + self.model.log_jacobian
 
     @property
     def log_occam_factor(self) -> float:
@@ -75,7 +74,7 @@ class Evidence:
         model, gaussian = self._conditional(), self.precision.inverse()
         layout = model.network.layout
         before, gradient = model.log_joint(self._state(self.weights))
-        gradient *= math.exp(-2 * self._shift)
+        gradient *= math.exp(-2 * self._power * self._shift)
         step = gaussian.solve([block.gather(layout, gradient) for block in gaussian.blocks])
         for share in (1, 1 / 4, 1 / 16, 1 / 64):
             trial = self.weights + share * gaussian.flat(layout, step)[0].to(self.weights)
@@ -89,7 +88,8 @@ class Evidence:
         model, network = self.model, self.model.network
         network.assign(self.weights)
         if len(self.h):
-            self._noise = NoiseLevel(model.likelihood, *_residuals(model, self.weights))
+            self._noise = NoiseLevel(model, *_residuals(model, self.weights))
+            self._power = self._noise.power
             self._shift = 0.0 if self._mode is None else self._noise.shift_to(self.h)
             self._mode = self._noise.at(0)
             self.h = self._noise.at(self._shift)
@@ -100,7 +100,7 @@ class Evidence:
         self.factorise()
 
     def factorise(self) -> None:
-        scale = math.exp(2 * (self._measured_at - self._shift))
+        scale = math.exp(2 * self._power * (self._measured_at - self._shift))
         self.precision = self._curvature.plus(self.scales.columns, scale)
 
     def update(self, step: float = 1.0) -> float:
@@ -128,7 +128,7 @@ class Evidence:
         It has the noise at its own mode, and a prior that is stronger to the same effect as the
         shift. A network that sets its own noise would otherwise learn to undo the shift.
         """
-        stronger = self.scales.precisions * math.exp(2 * self._shift)
+        stronger = self.scales.precisions * math.exp(2 * self._power * self._shift)
         return replace(
             self.model, prior=replace(self.scales, precisions=stronger).density(self.model)
         )
@@ -137,7 +137,7 @@ class Evidence:
         return torch.cat([weights, self.h if self._mode is None else self._mode])[None]
 
 
-def _residuals(model: Model, weights: Tensor) -> tuple[Tensor, Tensor, float]:
+def _residuals(model: Model, weights: Tensor) -> tuple[Data, float]:
     """Outputs and targets from all processes, and the number that each of them stands for."""
     network, ranks = model.network, model.data.ranks
     stride = math.ceil(len(model.data) * math.prod(network.output_shape) / _MOST_OUTPUTS)
@@ -151,4 +151,7 @@ def _residuals(model: Model, weights: Tensor) -> tuple[Tensor, Tensor, float]:
         fs, ys = ([part.reshape(-1, 1) for part in parts] for parts in (fs, ys))
     f, y = ranks.cat(torch.cat(fs)), ranks.cat(torch.cat(ys))
     model.predictor.require_finite(f)
-    return f[None], y, sum(ranks.gather(every)) / y.numel()
+    weight = model.data.sample.weight  # only rows in one process's memory have weights
+    return Data(f, y, weight=None if weight is None else weight[::stride]), sum(
+        ranks.gather(every)
+    ) / y.numel()

@@ -93,10 +93,11 @@ def measure(
             batch = data[rows]
             linear = Linearisation(network, blocks, batch.x)
             if counts:
-                family = model.likelihood.given(linear.output[None].double(), h[None].double())
-                fit.add_(family.log_prob(batch.y).sum() + 0 * linear.output.sum())
+                value = model.log_likelihood(linear.output[None].double(), h[None].double(), batch)
+                fit.add_(value[0] / model.batch_factor(len(batch)) + 0 * linear.output.sum())
                 advance(len(batch))
-            yield rows, linear, Fisher.of(model.likelihood, linear.output, batch.y, h)
+            fisher = Fisher.of(model.likelihood, linear.output, batch.y, h)
+            yield rows, linear, fisher.weighted(batch.weight)
 
     with checkpoints.unsynchronised():
         for data in checkpoints.resuming(model.data.chunks(_STRETCH * size), total, own, fit):

@@ -15,7 +15,6 @@ from dubiety.laplace.noise_level import is_plain
 from dubiety.laplace.posterior import Linearised
 from dubiety.laplace.structure import STRUCTURES, Scheme
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Bernoulli, Categorical, Continuous
 from dubiety.network.jacobians.linearisation import input_gradients, rows_at_once
 from dubiety.runtime.checkpoints import resuming
 
@@ -80,7 +79,7 @@ class Laplace(Method):
             notes={"training": training} | scheme.notes() | notes,
             results=results,
         )
-        if self.narrow and isinstance(model.likelihood, Categorical | Bernoulli):
+        if self.narrow and model.likelihood.has_classes:
             work = model.network.size * math.prod(model.network.output_shape)
             sample = model.data.spread(max(32, min(256, int(6e8 / work))))
             posterior.narrow(sample.x, sample.y, len(model.data))
@@ -126,7 +125,7 @@ def _converge(evidence: Evidence, rounds: int) -> None:
 
 def _tune(evidence: Evidence, run: Run) -> str:
     """Set the hyperparameters of a trained network."""
-    passes = 1 if is_plain(evidence.model.likelihood) else 3
+    passes = 3 if len(evidence.h) and not is_plain(evidence.model.likelihood) else 1
     with run.progress("Measuring curvature", passes * len(evidence.model.data)) as advance:
         for _ in range(passes):
             evidence.measure(evidence.scheme, advance)
@@ -168,7 +167,7 @@ def _relevance(model: Model) -> Tensor | None:
     x = model.data.spread(max(16, min(256, rows_at_once(network)))).x
     if network.structure.first is None or not isinstance(x, Tensor):
         return None
-    means = model.data.sample.y.shape[1] if isinstance(model.likelihood, Continuous) else None
+    means = math.prod(model.predictor.target_shape) if model.likelihood.outputs_are_means else None
     slopes = input_gradients(network, x, means)
     spread = model.data.spread(1 + 2**20 // x[0].numel()).x.std(0, correction=0)  # type: ignore[union-attr]
     drive = (slopes.square().mean(0).sqrt() * spread).flatten()

@@ -3,19 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
 
+from dubiety.laplace.fisher import is_location_scale
 from dubiety.model.distributions.observation import PADDING, Choices, LocationScale, Observation
-from dubiety.model.likelihoods import Continuous, Likelihood
+from dubiety.model.likelihoods import Likelihood
 from dubiety.model.predictor import Predictor
-
-# Under Student's noise, this share of the mean's variance widens each component, which smooths
-# the mixture; the rest is drawn.
-_SMOOTHING = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,19 +69,24 @@ class CorrelatedNormal(LocationScale):
 
 
 def integrate(
-    predictor: Predictor, outputs: Outputs, h: Tensor, draws: int, narrowed: float
+    predictor: Predictor, outputs: Outputs, h: Tensor, draws: int, narrowed: float, smoothing: float
 ) -> Observation:
-    """The targets' distribution. Normal noise about a normal mean is integrated exactly."""
+    """The targets' distribution. Normal noise about a normal mean is integrated exactly.
+
+    Under Student's noise, a share `smoothing` of the mean's variance widens each component, which
+    smooths the mixture; the rest is drawn.
+    """
     likelihood, f = predictor.likelihood, outputs.mean[None]
-    if not isinstance(likelihood, Continuous):
-        return predictor.given(f + narrowed * outputs.draws(draws), h[None])
+    if not is_location_scale(likelihood):
+        f = f + narrowed * outputs.draws(draws)
+        return predictor.given(f, h.expand(len(f), -1))
     f, h = f.double(), h[None].double()
-    family, normal = likelihood.given(f, h), likelihood.fixed_df == float("inf")
-    targets = family.loc.shape[2]
-    latent = outputs.variance[None, :, :targets] * (1 if normal else _SMOOTHING)
+    family: Any = likelihood.given(f, h)
+    targets, normal = family.loc.shape[2], family.df is None
+    latent = outputs.variance[None, :, :targets] * (1 if normal else smoothing)
     if likelihood.varies or not normal:
         drawn = outputs.draws(draws).double()
-        drawn[..., :targets] *= 0 if normal else (1 - _SMOOTHING) ** 0.5
+        drawn[..., :targets] *= 0 if normal else (1 - smoothing) ** 0.5
         family = likelihood.given(f + drawn, h.expand(len(drawn), -1))
     widening = latent if family.df is None else latent * (1 - 2 / family.df)
     scale = (family.scale.square() + widening).sqrt()

@@ -12,9 +12,9 @@ from dubiety import data
 from dubiety.data import Inputs
 from dubiety.inference.posterior import Posterior
 from dubiety.laplace.gaussian import BlockGaussian, WeightGaussian
+from dubiety.laplace.noise_level import is_plain
 from dubiety.laplace.outputs import Outputs, integrate, narrowing
 from dubiety.model.distributions.observation import Observation
-from dubiety.model.likelihoods import Continuous
 from dubiety.model.predictive import Blocks
 from dubiety.network.jacobians.linearisation import Linearisation, rows_at_once, tangents
 from dubiety.runtime import budget, randomness
@@ -37,6 +37,7 @@ class Linearised(Posterior):
     hyperparameters: Tensor
     draws: int
     narrowed: float = 1.0  # multiplies the logits' spread in a prediction
+    smoothing: float = 0.1  # see `integrate`
 
     @property
     def data_fit(self) -> float:
@@ -71,7 +72,7 @@ class Linearised(Posterior):
         predictor, inputs = self.predictor.adapted_to(x)
         network, gaussian, rows = predictor.network, self.gaussian, data.count(inputs)
         outputs, targets = math.prod(network.output_shape), math.prod(predictor.target_shape)
-        width = targets if isinstance(predictor.likelihood, Continuous) else outputs
+        width = targets if predictor.likelihood.outputs_are_means else outputs
         what = f"The covariance of {rows * width:,} outputs"
         budget.require(16 * rows**2 * width * outputs, what, "Ask for fewer rows.")
         columns = []
@@ -106,9 +107,11 @@ class Linearised(Posterior):
                 found = self._outputs(data.take(x, slice(start, stop)))
                 page[:] = [(start, found)]
             part = found[span.start - start : span.stop - start]
-            return integrate(predictor, part, self.hyperparameters, self.draws, self.narrowed)
+            return integrate(
+                predictor, part, self.hyperparameters, self.draws, self.narrowed, self.smoothing
+            )
 
-        mixed = 1 if predictor.likelihood.name == "gaussian" else self.draws
+        mixed = 1 if is_plain(predictor.likelihood) else self.draws
         row_bytes = 8 * outputs * (3 * mixed if mixed == 1 else mixed)
         return Blocks(make, rows, row_bytes, at_once)
 

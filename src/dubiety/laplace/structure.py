@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Continuous
 from dubiety.network.jacobians.layers import WeightBlock
 from dubiety.network.jacobians.partition import partition
 from dubiety.runtime import budget
@@ -60,7 +59,7 @@ class Scheme:
         few = probes or rows * count <= 4 * _PASSES * effort
         rows_per_pass = 1 if few else max(2, math.ceil(rows / (_PASSES * effort)))
         deep = not all(block.final for block in blocks)
-        uneven = not isinstance(model.likelihood, Continuous)
+        uneven = not model.likelihood.outputs_are_means
         skips_rows = deep and uneven and not probes and rows > _DIRECTIONS * effort
         if deep and count < outputs:
             text += f"; {count:,} random direction(s) a row stand for the {outputs:,} outputs"

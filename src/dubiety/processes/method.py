@@ -56,6 +56,12 @@ class NNGP(Method):
         return type(likelihood) in (Gaussian, Categorical, Bernoulli)
 
     def fit(self, model: Model, run: Run) -> Process:
+        if not self.takes(model.likelihood):
+            given = model.likelihood.name if model.likelihood.is_built_in else "one of your own"
+            raise InputError(
+                "nngp takes the gaussian, categorical or bernoulli likelihood, not "
+                f"{given}. Use method='laplace'."
+            )
         model = replace(model, data=model.data.whole())
         x = _inputs(model)
         y, noise, h = _targets(model)
@@ -99,10 +105,8 @@ class NNGP(Method):
             else f"set by the evidence of {len(some):,} rows",
             "inference": f"{len(conditioned.points):,} inducing points" if inducing else "exact",
         }
-        if isinstance(model.likelihood, Gaussian):
-            if units := model.predictor.units.targets:
-                value -= len(x) * float(units.scale.log().sum())
-            posterior.results["elbo" if inducing else "log_evidence"] = value
+        if not model.likelihood.has_classes:
+            posterior.results["elbo" if inducing else "log_evidence"] = value + model.log_jacobian
         else:
             rows = some if inducing else slice(None)
             moments = regression.left_out(conditioned, kernel, x[rows], y[:, rows])
@@ -132,25 +136,21 @@ def _inputs(model: Model) -> Tensor:
 def _targets(model: Model) -> tuple[Tensor, evidence.NoiseModel, Tensor]:
     """Targets ``(G, N, T)``, how their noise depends on hyperparameters, and a start for those."""
     likelihood, y = model.likelihood, model.data.sample.y.double()
-    if isinstance(likelihood, Gaussian):
+    if not likelihood.has_classes:
         zero = torch.zeros_like(y[None, :1])
         start = likelihood.start(0.7 * y[None], y)[0].double()
         shared = y.shape[1] == 1 or (len(start) <= 1 and not model.predictor.units.targets)
 
         def noise(h: Tensor) -> tuple[Tensor, Tensor]:
-            variance = likelihood.given(zero, h[None]).variance.flatten()
+            variance = likelihood.given(zero, h[None]).variance.flatten()  # type: ignore[attr-defined]
             return variance[:1] if shared else variance, likelihood.log_prior(h[None])[0]
 
         return y[None] if shared else y.T[..., None], noise, start
-    if isinstance(likelihood, Categorical):
-        classes = math.prod(model.network.output_shape)
+    classes = math.prod(model.network.output_shape)
+    if classes > y.shape[1]:
         y = (y == torch.arange(classes, device=y.device)).double() - 1 / classes
-    elif isinstance(likelihood, Bernoulli):
+    else:  # a logit for each label
         y = y - 0.5
-    else:
-        raise InputError(
-            f"nngp takes the gaussian, categorical or bernoulli likelihood, not {likelihood.name}."
-        )
     y = y / y.square().mean().sqrt()
     return y[None], lambda h: ((2 * h).exp(), -((h[0] + 1) ** 2) / 8), -y.new_ones(1)
 

@@ -19,7 +19,7 @@ TAGS = {
 
 FROM_VERSION_1: dict[str, Step] = {
     "Laplace": to("method.laplace"),
-    "Linearised": to("posterior.linearised"),
+    "Linearised": to("posterior.linearised", smoothing=0.1),
     "WeightBlock": to("laplace.block"),
     "BlockGaussian": to("laplace.block_gaussian"),
     "JointGaussian": to("laplace.joint_gaussian"),
