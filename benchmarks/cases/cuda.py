@@ -64,7 +64,9 @@ def sampling(rows: int) -> None:
     )
     host, model = build(net), build(net.cuda())
     generator, kernel, counted = randomness.seeded(0, "cuda"), NoUTurn(0.8, 2**DEPTH), []
-    start = starts.trained(model, CHAINS, training.Plan(400, 256), generator, abs)
+    start = training.warm_start(
+        model, starts.dispersed(model, CHAINS, generator), training.Plan(400, 256), generator, abs
+    )
 
     def counting(*arguments: object) -> object:
         point, record = kernel(*arguments)

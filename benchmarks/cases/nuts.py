@@ -114,11 +114,13 @@ def run(options: harness.Options) -> None:
         model = build_model(
             network, as_data((x, y), 0), likelihoods.Gaussian(), priors.Hierarchical()
         )
-        plan = training.Plan.for_model(model, 1)
+        plan, generator = training.Plan.for_model(model, 1), randomness.seeded(0)
         for sampler in options.methods or contestants:
             sample, depth = contestants[sampler]
             chains, length = LENGTHS[name][depth]
-            start = starts.trained(model, chains, plan, randomness.seeded(0), lambda _: None)
+            start = training.warm_start(
+                model, starts.dispersed(model, chains, generator), plan, generator, abs
+            )
             draws, seconds, steps = sample(model, start, length, depth)
             f = model.network.forward_all(draws.flatten(0, 1), model.predictor.inputs(x_test[:100]))
             f = f.reshape(length, chains, -1).numpy()

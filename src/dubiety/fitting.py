@@ -18,7 +18,7 @@ from dubiety.methods import MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
 from dubiety.model import likelihoods, priors
 from dubiety.model.build import build_model
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Continuous, LikelihoodLike
+from dubiety.model.likelihoods import LikelihoodLike
 from dubiety.model.priors import Prior
 from dubiety.runtime import randomness, ranks
 from dubiety.runtime.files import PathLike
@@ -149,9 +149,8 @@ def _choose(model: Model) -> tuple[Method, str]:
 
 def _infer(method: Method, model: Model, run: Run) -> Posterior:
     """Run `method`; on the fixed layers' outputs, where that saves running them again."""
-    # A stream's would go to disk, which the one pass of a Laplace fit does not repay.
-    once = isinstance(method, Laplace) and model.pretrained and not isinstance(model.data, Data)
-    once = once and not isinstance(model.likelihood, Continuous)  # its noise takes more passes
+    # A stream's would go to disk, which one pass does not repay.
+    once = method.passes_once(model) and not isinstance(model.data, Data)
     reduced = model.on_features() if method.reuses_features and not once else model
     posterior = method.fit(reduced, run)
     if reduced is not model:

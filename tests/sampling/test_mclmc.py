@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import LinearProblem, mlp, sine
+from support import BRIEF, LinearProblem, mlp, sine
 
 import dubiety
 from dubiety import likelihoods, metrics
@@ -65,3 +65,8 @@ def test_counts_and_several_labels():
     assert (p.mean / rate).log().abs().mean() < 0.08
     p = dubiety.fit(mlp(2, 8, 2), (x, chance.bernoulli()), "bernoulli", effort="quick").predict(x)
     assert (p.probs - chance).abs().mean() < 0.05
+
+
+def test_the_summary_claims_no_warm_start_for_trained_weights():
+    posterior = dubiety.fit(mlp(1, 3, 1), sine(20), "gaussian", method=BRIEF, pretrained=True)
+    assert posterior.notes["warm start"] == "the weights given"

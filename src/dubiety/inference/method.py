@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from dubiety.data import Rows
 from dubiety.errors import require_count
 from dubiety.inference.posterior import Posterior
 from dubiety.model.joint import Model
@@ -20,6 +21,8 @@ class Run:
     generator: torch.Generator
     progress: Progress
     effort: float = 1.0  # multiplies the length that a method would choose for itself
+    # The user's unseen rows, in the model's units. `fit` calibrates the result on them.
+    validation: Rows | None = None
 
 
 # Options that count something, under the same name in every method.
@@ -53,6 +56,10 @@ class Method(ABC):
     def most_hidden_layers(self) -> int | None:
         """The depth that it can fit, if that is limited."""
         return None
+
+    def passes_once(self, model: Model) -> bool:
+        """Whether it reads the rows only once, so that nothing is gained by storing features."""
+        return False
 
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

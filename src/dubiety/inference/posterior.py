@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from dubiety import data
-from dubiety.data import Inputs
+from dubiety.data import Inputs, Rows
 from dubiety.errors import UndefinedError, require_count
+from dubiety.inference import calibration as calibrating
+from dubiety.inference.calibration import Calibration, Unseen
+from dubiety.model.distributions.observation import Observation
 from dubiety.model.likelihoods import Bernoulli, Continuous, Likelihood, own
 from dubiety.model.likelihoods.own import OwnLikelihood
 from dubiety.model.predictive import Blocks, Predictive
@@ -19,6 +22,9 @@ from dubiety.model.standardisation import Units
 from dubiety.network import Snapshot
 from dubiety.runtime import budget, randomness, storage
 from dubiety.runtime.files import PathLike
+
+# The outputs that a calibration is measured on, at most; draws are thinned to fit, down to a few.
+_UNSEEN_VALUES, _FEWEST_DRAWS = 1 << 24, 8
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -31,6 +37,7 @@ class Posterior(ABC):
     predictor: Predictor = field(default=None, metadata=storage.UNSAVED)  # type: ignore[assignment]
     notes: dict[str, str] = field(default_factory=dict)  # the lines of `summary`
     results: dict[str, Any] = field(default_factory=dict)  # `log_evidence` and the like
+    calibration: Calibration = field(default_factory=Calibration)
 
     @abstractmethod
     def _blocks(self, x: Inputs) -> Blocks:
@@ -39,6 +46,31 @@ class Posterior(ABC):
     @abstractmethod
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         """Weights ``(n, D)``, in the model's units."""
+
+    def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        """The outputs ``(S, N, O)`` and hyperparameters ``(S, H)`` that a prediction mixes.
+
+        They are as yet uncorrected, and so are `_functions`. A posterior that defines this can be
+        calibrated. Its `_blocks` must then apply `calibration`, which `_mixture` does.
+        """
+        raise UndefinedError(f"{self!r} cannot be calibrated, so it takes no validation rows.")
+
+    def _centre(self, x: Inputs) -> Tensor:
+        """The mean ``(N, O)`` of `_draws_at`."""
+        spans = budget.spans(data.count(x), self._block_rows)
+        return torch.cat([self._draws_at(data.take(x, rows))[0].mean(0) for rows in spans])
+
+    def _mixture(self, x: Inputs, draws: int) -> Blocks:
+        """`_blocks`, for a posterior whose `_draws_at` are so many `draws`."""
+        predictor, network, calibration = self.predictor, self.predictor.network, self.calibration
+
+        def make(rows: slice) -> Observation:
+            f, h = self._draws_at(data.take(x, rows))
+            h = calibration.hyperparameters(predictor.likelihood, h)
+            return predictor.given(calibration.outputs(f), h)
+
+        row_bytes = 8 * draws * math.prod(network.output_shape)
+        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
 
     def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
         """Outputs ``(n, N, O)`` of `n` draws."""
@@ -92,6 +124,8 @@ class Posterior(ABC):
         width = data.count(inputs) * math.prod(network.output_shape)
         f = suited._functions(inputs, n, self._generator(n, width + network.size, seed))
         predictor.require_finite(f)
+        centre = None if self.calibration.spread == 1 else suited._centre(inputs)
+        f = self.calibration.outputs(f, centre)
         if isinstance(predictor.likelihood, Continuous):
             f = f[..., : math.prod(shape)]
             if targets := predictor.units.targets:
@@ -115,6 +149,45 @@ class Posterior(ABC):
         """How a sampler's run went."""
         return self._result("diagnostics")
 
+    def with_calibration(
+        self, *, spread: float = 1.0, temperature: float = 1.0, noise: float = 1.0
+    ) -> Self:
+        """A copy with these corrections in place of the measured ones; by default, with none.
+
+        Args:
+            spread: Multiplies the draws' deviations from their mean, in the network's outputs.
+            temperature: Divides logits.
+            noise: Multiplies the scale of the noise, if that was learned.
+        """
+        return self.calibrated(Calibration(spread, temperature, noise), "as asked")
+
+    def calibrated(self, calibration: Calibration, source: str) -> Self:
+        """A copy with this `calibration`, whose `source` the summary gives."""
+        notes = self.notes | {"calibration": f"{calibration}, {source}"}
+        return replace(self, calibration=calibration, notes=notes)
+
+    def calibrated_on(self, rows: Rows, source: str = "held-out") -> Self:
+        """A copy that is calibrated on `rows`, which it was not fitted to, in the model's units."""
+        unseen = self.unseen(rows)
+        found = calibrating.validated(self.predictor.likelihood, unseen)
+        return self.calibrated(found, f"from {sum(len(u.rows) for u in unseen):,} {source} rows")
+
+    def unseen(self, rows: Rows) -> list[Unseen]:
+        """`_draws_at` at `rows` in the model's units; at evenly spaced ones, if they are many."""
+        width = math.prod(self.predictor.network.output_shape)
+        stride = math.ceil(len(rows) * width * _FEWEST_DRAWS / _UNSEEN_VALUES)
+        draws, found = max(_FEWEST_DRAWS, _UNSEEN_VALUES // (len(rows) * width)), []
+        for piece in rows.pieces():
+            suited, some = self._suited_to(piece.x), piece[::stride]
+            for span in budget.spans(len(some), suited._block_rows):
+                f, h = suited._draws_at(some[span].x)
+                self.predictor.require_finite(f)
+                if len(f) > draws:
+                    kept = torch.randperm(len(f), generator=randomness.seeded(0))[:draws]
+                    f, h = f[kept] + (f.mean(0) - f[kept].mean(0)), h[kept]
+                found.append(Unseen(f.to(some.y), h.to(some.y), some[span]))
+        return found
+
     def summary(self) -> str:
         """What was fitted, how, and why."""
         width = max(map(len, self.notes), default=0)
@@ -131,6 +204,20 @@ class Posterior(ABC):
         """This posterior for inputs like `x`, and those made ready for the network."""
         predictor, inputs = self.predictor.adapted_to(x)
         return self if predictor is self.predictor else replace(self, predictor=predictor), inputs
+
+    def _suited_to(self, x: Inputs) -> Self:
+        """This posterior for inputs like `x`, which are ready for the network."""
+        network = self.predictor.network.adapted_to(x)
+        if network is self.predictor.network:
+            return self
+        return replace(self, predictor=replace(self.predictor, network=network))
+
+    @property
+    def _block_rows(self) -> int:
+        """How many rows to give `_draws_at`."""
+        network = self.predictor.network
+        row_bytes = 256 * math.prod(network.output_shape)
+        return max(1, min(network.rows_forward, budget.BLOCK_BYTES // row_bytes))
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubiety import data
 from dubiety.data import Inputs
 from dubiety.inference.posterior import Posterior
-from dubiety.model.distributions.observation import Observation
 from dubiety.model.predictive import Blocks
 
 
@@ -20,15 +18,11 @@ class Samples(Posterior):
     states: Tensor
 
     def _blocks(self, x: Inputs) -> Blocks:
-        predictor, states = self.predictor, self.states.flatten(0, 1)
-        network = predictor.network
+        return self._mixture(x, math.prod(self.states.shape[:2]))
 
-        def make(rows: slice) -> Observation:
-            f = network.forward(states, data.take(x, rows))
-            return predictor.given(f, states[:, network.size :])
-
-        row_bytes = 8 * len(states) * math.prod(network.output_shape)
-        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
+    def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        network, states = self.predictor.network, self.states.flatten(0, 1)
+        return network.forward(states, x), states[:, network.size :]
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         return self.states.flatten(0, 1)[self._chains(n, generator), : self.predictor.network.size]

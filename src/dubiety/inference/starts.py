@@ -3,13 +3,24 @@
 import torch
 from torch import Tensor
 
-from dubiety.inference import training
+from dubiety.inference.hyperparameters import fitted_hyperparameters
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness
-from dubiety.runtime.progress import Advance
 
 # A tensor with fewer entries says too little about the spread that its author intended.
 _FEW = 8
+
+
+def initial(model: Model, stack: int, generator: torch.Generator) -> Tensor:
+    """States ``(stack, D + H)``: the trained weights and their best noise, or else random ones."""
+    states, network = model.start(stack, generator), model.network
+    if model.pretrained and states.shape[1] > network.size:
+        sample = model.data.spread(16_384)
+        f, factor = network.forward_all(states[:1], sample.x), model.batch_factor(len(sample))
+        states[:, network.size :] = fitted_hyperparameters(
+            model.likelihood, f, sample.y, sample.weight, factor=factor
+        )
+    return states
 
 
 def dispersed(model: Model, stack: int, generator: torch.Generator) -> Tensor:
@@ -19,7 +30,7 @@ def dispersed(model: Model, stack: int, generator: torch.Generator) -> Tensor:
     output's bias, is drawn about zero in mirrored pairs, since its sign may decide the mode. A
     state that this takes outside the network's domain stays as it was.
     """
-    states, network = model.start(stack, generator), model.network
+    states, network = initial(model, stack, generator), model.network
     if model.pretrained:
         return states
     moved, levels = states.clone(), {head.bias for head in network.routes()}
@@ -35,14 +46,3 @@ def dispersed(model: Model, stack: int, generator: torch.Generator) -> Tensor:
     f = network.forward_all(moved, sample.x)
     moved[:, network.size :] = model.likelihood.start(f, sample.y)
     return moved.where(f.isfinite().all((1, 2))[:, None], states)
-
-
-def trained(
-    model: Model, stack: int, plan: training.Plan, generator: torch.Generator, advance: Advance
-) -> Tensor:
-    """States near modes, from dispersed starts. Pretrained weights are one already."""
-    states, steady = dispersed(model, stack, generator), model.for_warm_start()
-    if model.pretrained:
-        advance(plan.steps)
-        return states
-    return training.train(steady, states, plan, generator, advance)

@@ -1,10 +1,16 @@
-"""The one training loop: Adam, on a stack of vectors."""
+"""The one training loop, on a stack of vectors, and the one warm start.
+
+Begin from `starts.initial` or `starts.dispersed`. For the noise given the outputs, see
+`hyperparameters.fitted_hyperparameters`.
+"""
 
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import count, takewhile
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import torch
 from numba.extending import register_jitable
@@ -12,8 +18,8 @@ from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.errors import NumericalError
+from dubiety.inference import starts
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Continuous
 from dubiety.model.priors.base import NormalDensity
 from dubiety.runtime.checkpoints import resuming
 from dubiety.runtime.jit import cached, compilable
@@ -54,33 +60,88 @@ class Plan:
         return f"{self.steps:,} Adam steps on batches of {self.batch_size:,} rows"
 
 
+class Rule(Protocol):
+    """An optimiser. `resumable` names the attributes that it changes, for a checkpoint."""
+
+    resumable: tuple[str, ...]
+
+    def update(self, position: Tensor, gradient: Tensor, step: int, share: float) -> None:
+        """Move `position` uphill in place, at this `share` of the full rate. Steps count from 1."""
+
+
+class Adam:
+    """Kingma and Ba (2015), for positions like `start`, with one of `rates` for each column."""
+
+    resumable: tuple[str, ...] = ("mean", "square")
+
+    def __init__(self, start: Tensor, rates: Tensor) -> None:
+        self.mean, self.square, self.rates = torch.zeros_like(start), torch.zeros_like(start), rates
+
+    def update(self, position: Tensor, gradient: Tensor, step: int, share: float) -> None:
+        debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
+        _adam(position, gradient, self.mean, self.square, self.rates, debias * share)
+
+
+@dataclass
+class Plateau:
+    """Training has converged when `patience` checks in a row gain less than `tolerance`.
+
+    A check calls ``score(position)``, `every` so many steps, but only `after` so many.
+    """
+
+    score: Callable[[Tensor], float]
+    every: int
+    tolerance: float
+    patience: int = 3
+    after: int = 0
+
+    def __post_init__(self) -> None:
+        self.record = SimpleNamespace(best=-math.inf, failures=0)
+
+    def is_reached(self, position: Tensor, step: int) -> bool:
+        record = self.record
+        if step > self.after and step % self.every == 0:
+            if (found := self.score(position)) > record.best + self.tolerance:
+                record.best, record.failures = found, 0
+            else:
+                record.failures += 1
+        return bool(record.failures >= self.patience)
+
+
 def ascend(
     model: Model,
     gradient: Gradient,
     start: Tensor,
-    rates: Tensor,
+    rates: Tensor | Rule,
     plan: Plan,
     generator: torch.Generator,
     advance: Advance,
     memory: Any = None,
+    until: Plateau | None = None,
 ) -> Tensor:
-    """Climb ``gradient(position, batch, step)`` from `start` with Adam (Kingma and Ba 2015).
+    """Climb ``gradient(position, batch, step)`` from `start`, by Adam at `rates` or by a `Rule`.
 
-    The `rates` fall linearly to zero over the second half. A network that is not pretrained
-    learns its BatchNorm statistics meanwhile, one set for each row of `start`. `memory` is
-    whatever `gradient` changes, for a checkpoint.
+    The rates fall linearly to zero over the second half. If `until` is reached sooner, they fall
+    over half as many steps as have been taken. A network that is not pretrained learns its
+    BatchNorm statistics meanwhile, one set for each row of `start`. `memory` is whatever
+    `gradient` changes, for a checkpoint.
     """
-    position, mean, square = start.clone(), torch.zeros_like(start), torch.zeros_like(start)
-    steps, batches = plan.steps, model.data.batches(plan.batch_size, generator)
-    data, reference = model.data, model.network.reference
+    position, rule = start.clone(), Adam(start, rates) if isinstance(rates, Tensor) else rates
+    batches, end = model.data.batches(plan.batch_size, generator), SimpleNamespace(step=plan.steps)
+    data, reference, end.slope = model.data, model.network.reference, 2.0
     with nullcontext() if model.pretrained else reference.estimating_statistics(len(start)):
-        state = (position, mean, square, batches, generator, memory, *reference.running)
-        for step in resuming(range(1, steps + 1), *state, skipped=advance):
+        record = until.record if until else None
+        state = (position, rule, end, record, batches, generator, memory, *reference.running)
+        steps = takewhile(lambda step: step <= end.step, count(1))
+        for step in resuming(steps, *state, skipped=advance):
             g = data.pooled(gradient(position, next(batches), step - 1))
-            debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
-            schedule = min(1, step / 10, 2 * (steps + 1 - step) / steps)
-            _adam(position, g, mean, square, rates, debias * schedule)
+            share = min(1, step / 10, end.slope * (end.step + 1 - step) / end.step)
+            rule.update(position, g, step, share)
             advance(1)
+            watching = until and end.step == plan.steps and 3 * step < 2 * plan.steps
+            if until and watching and until.is_reached(position, step):
+                end.step, end.slope = step + step // 2, 3.0 * share
+    advance(plan.steps - end.step)
     if data.ranks.size > 1:  # each has seen other rows, and may have drawn more noise for them
         generator.set_state(data.ranks.first(generator.get_state()))
         for stack in () if model.pretrained else reference.statistics.values():
@@ -134,57 +195,60 @@ def rates_for(model: Model, states: Tensor) -> Tensor:
     return rates
 
 
+def prior_weight(model: Model) -> float:
+    """Below 1 where rows are so few that the automatic prior would flatten a network."""
+    return model.prior_weight
+
+
+def optimisable(model: Model, *, varying_noise: bool = False) -> Model:
+    """The model to optimise: with fixed prior scales, and by default a constant noise level."""
+    return model.for_warm_start(noise=not varying_noise)
+
+
+def warm_start(
+    model: Model,
+    states: Tensor,
+    plan: Plan,
+    generator: torch.Generator,
+    advance: Advance,
+    *,
+    varying_noise: bool = False,
+) -> Tensor:
+    """Move `states` to near modes of the log joint. Pretrained weights are at one already.
+
+    Noise is constant across inputs: throughout, or with `varying_noise` for the first half.
+    """
+    if model.pretrained:
+        advance(plan.steps)
+        return states
+    if not (varying_noise and model.likelihood.varies):
+        return train(optimisable(model), states, plan, generator, advance)
+    half, free = replace(plan, steps=-(-plan.steps // 2)), optimisable(model, varying_noise=True)
+    states = train(optimisable(model), states, half, generator, advance)
+    rates = rates_for(model, states) / 2
+    return ascend(free, of_joint(free), states, rates, half, generator, advance)
+
+
 def train(
     model: Model, states: Tensor, plan: Plan, generator: torch.Generator, advance: Advance
 ) -> Tensor:
-    """Climb the log joint of a steady model, from random `states`.
+    """The first stage of `warm_start`, for an `optimisable` model.
 
     With few rows, a normal prior would pull a deep network to zero before it had learned
-    anything, and zero is a mode. So the prior is faint for the first third of the steps.
+    anything, and zero is a mode. So the prior is weaker for the first third of the steps.
     """
-    faint = model
-    if isinstance(model.prior, NormalDensity) and model.prior_weight < 1:
-        precision = model.prior.precision * model.prior_weight**2
-        faint = replace(model, prior=NormalDensity(precision))
+    weak = model
+    if isinstance(model.prior, NormalDensity) and prior_weight(model) < 1:
+        precision = model.prior.precision * prior_weight(model) ** 2
+        weak = replace(model, prior=NormalDensity(precision))
 
     def gradient(position: Tensor, batch: Data, step: int) -> Tensor:
-        return (faint if 3 * step < plan.steps else model).gradient(position, batch)
+        return (weak if 3 * step < plan.steps else model).gradient(position, batch)
 
     return ascend(model, gradient, states, rates_for(model, states), plan, generator, advance)
 
 
 def find_mode(model: Model, plan: Plan, generator: torch.Generator, advance: Advance) -> Tensor:
-    """A state ``(1, D + H)`` at a mode of the log joint.
-
-    Noise is held constant across inputs for the first half. Pretrained weights are a mode already.
-    """
-    states = model.start(1, generator)
-    if model.pretrained:
-        advance(plan.steps)
-        return _with_fitted_hyperparameters(model, states, generator)
-    if not (isinstance(model.likelihood, Continuous) and model.likelihood.varies):
-        return train(model.for_warm_start(), states, plan, generator, advance)
-    half, varying = replace(plan, steps=-(-plan.steps // 2)), model.for_warm_start(noise=False)
-    states = train(model.for_warm_start(), states, half, generator, advance)
-    return ascend(
-        varying, of_joint(varying), states, rates_for(model, states), half, generator, advance
-    )
-
-
-def _with_fitted_hyperparameters(
-    model: Model, states: Tensor, generator: torch.Generator
-) -> Tensor:
-    """`states`, which share their weights, with the hyperparameters moved to their mode."""
-    likelihood, h = model.likelihood, states[:1, model.network.size :]
-    if h.numel():
-        sample = model.data.spread(16_384)
-        f, factor = model.network.forward_all(states[:1], sample.x), len(model.data) / len(sample)
-
-        def gradient(h: Tensor, *_: Any) -> Tensor:
-            return factor * likelihood.gradient(f, sample.y, h)[1] + likelihood.prior_gradient(h)
-
-        plan, rates = Plan(200, len(sample)), torch.full_like(h[0], 0.05)
-        small = replace(model, data=sample)
-        fitted = ascend(small, gradient, h.contiguous(), rates, plan, generator, lambda _: None)
-        states[:, model.network.size :] = fitted
-    return states
+    """`warm_start`, for one state ``(1, D + H)``."""
+    start = starts.initial(model, 1, generator)
+    return warm_start(model, start, plan, generator, advance, varying_noise=True)

@@ -87,10 +87,7 @@ class Model:
         sample = self.data.spread(4096)
         f = network.forward_all(weights, sample.x)
         self.predictor.require_finite(f)
-        h = self.likelihood.start(f, sample.y)
-        if self.pretrained and isinstance(self.likelihood, Continuous):
-            h += self.likelihood.level_shift(f, sample.y, h)
-        return torch.cat([weights, h], 1)
+        return torch.cat([weights, self.likelihood.start(f, sample.y)], 1)
 
     def gradient(self, states: Tensor, batch: Data | None = None) -> Tensor:
         """The gradient of the log joint; with a `batch`, an unbiased estimate of it.

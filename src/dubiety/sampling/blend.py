@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dubiety.inference import starts, training
+from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.inference.samples import Samples
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Continuous, StudentT
-from dubiety.runtime.progress import Advance
-from dubiety.sampling.chains import MarkovChains
-from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.model.likelihoods import StudentT
+from dubiety.sampling.chains import MarkovChains, run_chains
 from dubiety.sampling.kernels.density import Chains
 from dubiety.sampling.mclmc import MCLMC, with_pooled_noise
 
@@ -42,43 +40,22 @@ class Blend(Method):
         plan = training.Plan.for_model(model, self.start_effort)
         parts = [(model, self.chains - self.level)]
         parts += [(_levelled(model), self.level)] if self.level else []
-        raw, pooled, total = [], [], len(parts) * (plan.steps + course.steps)
-        with run.progress("Trying" if self.trial else "Sampling", total) as advance:
-            for part, count in parts:
-                start = _start(part, count, plan, run.generator, advance, part is model)
-                found = course.sample(part, start, run.generator, advance)
-                raw.append(replace(found, draws=_as_flexible(model, part, found.draws)))
-                pooled.append(_as_flexible(model, part, with_pooled_noise(part, found.draws)))
+        raw, pooled = [], []
+        for part, count in parts:
+            # With more rows than weights, the noise can be trained without overfitting.
+            varying = part is model and len(model.data) >= model.network.size
+            found = run_chains(
+                part, run, count, plan, course.sample, course.steps, varying_noise=varying
+            )
+            raw.append(replace(found, draws=_as_flexible(model, part, found.draws)))
+            pooled.append(_as_flexible(model, part, with_pooled_noise(part, found.draws)))
         states = torch.cat(pooled, 1)
         if self.trial:
             return Samples(predictor=model.predictor, states=states)
-        diagnostics = Diagnostics.of(model, _side_by_side(raw), local=True)
-        level = f", {self.level} of them with constant normal noise" * bool(self.level)
-        notes = {
-            "warm start": str(plan),
-            "sampling": f"{self.chains} local chains{level}; each took {course}",
-            "diagnostics": diagnostics.verdict,
-        }
-        results = {"diagnostics": diagnostics}
-        return MarkovChains(predictor=model.predictor, states=states, notes=notes, results=results)
-
-
-def _start(
-    model: Model,
-    count: int,
-    plan: training.Plan,
-    generator: torch.Generator,
-    advance: Advance,
-    flexible: bool,
-) -> Tensor:
-    """Trained states. With more rows than weights, the noise can be trained without overfitting."""
-    varies = flexible and isinstance(model.likelihood, Continuous) and model.likelihood.varies
-    if not varies or len(model.data) < model.network.size:
-        return starts.trained(model, count, plan, generator, advance)
-    half, free = replace(plan, steps=-(-plan.steps // 2)), model.for_warm_start(noise=False)
-    states = starts.trained(model, count, half, generator, advance)
-    rates = training.rates_for(model, states) / 2
-    return training.ascend(free, training.of_joint(free), states, rates, half, generator, advance)
+        level = f", {self.level} of them with constant normal noise" if self.level else ""
+        text = f"{self.chains} local chains{level}; each took {course}"
+        posterior = MarkovChains.of(model, _side_by_side(raw), plan, text, local=True)
+        return replace(posterior, states=states)
 
 
 def _levelled(model: Model) -> Model:

@@ -1,32 +1,27 @@
-"""What every sampler's run has: a number of draws that fits in memory, and an outcome."""
+"""What every sampler's run has: a start, a number of draws that fits in memory, a report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import Tensor
-
 from dubiety.errors import UndefinedError
-from dubiety.inference import training
+from dubiety.inference import starts, training
+from dubiety.inference.method import Run
 from dubiety.inference.samples import Samples
+from dubiety.inference.sharing import Share
 from dubiety.model.distributions.observation import LocationScale
 from dubiety.model.joint import Model
 from dubiety.runtime import budget
 from dubiety.sampling.diagnostics import Diagnostics
 from dubiety.sampling.kernels.density import Chains
 
+# Takes a model and starting states, and a `generator` and `advance` by name.
+Sampler = Callable[..., Chains]
+
 # What the draws may take, unless the user asks for a number of them.
 _DRAW_BYTES = 256 << 20
 # Vectors that a chain works with, besides its draws.
 _WORKING = 16
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A finished run."""
-
-    draws: Tensor
-    diagnostics: Diagnostics
-    notes: dict[str, str]
 
 
 def draws_within_budget(model: Model, chains: int, asked: int | None, usual: int) -> int:
@@ -42,15 +37,28 @@ def draws_within_budget(model: Model, chains: int, asked: int | None, usual: int
     return draws
 
 
-def outcome(
-    model: Model, chains: Chains, diagnostics: Diagnostics, plan: training.Plan, text: str
-) -> Outcome:
-    notes = {
-        "warm start": "the weights given" if model.pretrained else str(plan),
-        "sampling": text,
-        "diagnostics": diagnostics.verdict,
-    }
-    return Outcome(chains.draws, diagnostics, notes)
+def run_chains(
+    model: Model,
+    run: Run,
+    count: int,
+    plan: training.Plan,
+    sampler: Sampler,
+    steps: int,
+    *,
+    varying_noise: bool = False,
+) -> Chains:
+    """Train `count` chains by `plan`, and then run the `sampler`, which takes so many `steps`."""
+    with (
+        run.progress("Sampling", plan.steps + steps) as advance,
+        Share.of(model, count, run.generator) as share,
+    ):
+        own, generator = share.model, share.generator
+        start = starts.dispersed(own, share.count, generator)
+        start = training.warm_start(
+            own, start, plan, generator, advance, varying_noise=varying_noise
+        )
+        chains = sampler(own, start, generator=generator, advance=advance)
+    return chains.gathered(share.ranks)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -58,13 +66,18 @@ class MarkovChains(Samples):
     """`Samples` with `diagnostics`, and an export to ArviZ."""
 
     @classmethod
-    def of(cls, model: Model, outcome: Outcome) -> Self:
-        return cls(
-            predictor=model.predictor,
-            states=outcome.draws,
-            notes=outcome.notes,
-            results={"diagnostics": outcome.diagnostics},
-        )
+    def of(
+        cls, model: Model, chains: Chains, plan: training.Plan, sampling: str, **judging: Any
+    ) -> Self:
+        """The posterior of a finished run, which `Diagnostics.of` judges."""
+        diagnostics = Diagnostics.of(model, chains, **judging)
+        notes = {
+            "warm start": "the weights given" if model.pretrained else str(plan),
+            "sampling": sampling,
+            "diagnostics": diagnostics.verdict,
+        }
+        results = {"diagnostics": diagnostics}
+        return cls(predictor=model.predictor, states=chains.draws, notes=notes, results=results)
 
     def to_arviz(self) -> Any:
         """An ``xarray.DataTree`` for ArviZ, which needs the package ``arviz-base``.

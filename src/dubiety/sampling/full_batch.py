@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from dubiety.errors import InputError, require_count, require_positive
-from dubiety.inference import starts, training
+from dubiety.inference import training
 from dubiety.inference.method import Method, Run
-from dubiety.inference.sharing import Share
 from dubiety.model.joint import Model
-from dubiety.sampling.chains import MarkovChains, Outcome, draws_within_budget, outcome
-from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.sampling.chains import MarkovChains, draws_within_budget, run_chains
 from dubiety.sampling.kernels import adaptation
 from dubiety.sampling.kernels.hamiltonian import Metropolis, Transition
 from dubiety.sampling.kernels.metric import DENSE_SIZE
@@ -29,7 +28,7 @@ class Trajectories:
     def check(self) -> None:
         check_trajectories(self.acceptance, self.max_steps)
 
-    def sample(self, model: Model, run: Run, kernel: Transition) -> Outcome:
+    def sample(self, model: Model, run: Run, kernel: Transition) -> MarkovChains:
         return sample(model, run, kernel, chains=self.chains, warmup=self.warmup, draws=self.draws)
 
 
@@ -68,36 +67,19 @@ def sample(
     warmup: int | None,
     draws: int | None,
     thinning: int = 1,
-) -> Outcome:
+) -> MarkovChains:
     """Run a Hamiltonian kernel on all rows."""
     usual = transitions(model, run.effort)
     draws, warmup = draws_within_budget(model, chains, draws, usual), warmup or usual * thinning
     plan = training.Plan.for_model(model, min(1, run.effort))
-    with (
-        run.progress("Sampling", warmup + draws * thinning + 1) as advance,
-        Share.of(model, chains, run.generator) as share,
-    ):
-        start = starts.trained(
-            share.model, share.count, plan, share.generator, lambda _: advance(0)
-        )
-        advance(1)
-        result = adaptation.sample(
-            kernel,
-            share.model,
-            start,
-            warmup=warmup,
-            draws=draws,
-            thinning=thinning,
-            generator=share.generator,
-            advance=advance,
-        )
-    result = result.gathered(share.ranks)
-    mass = "dense" if start.shape[1] <= DENSE_SIZE else "diagonal"
+    sampler = partial(adaptation.sample, kernel, warmup=warmup, draws=draws, thinning=thinning)
+    result = run_chains(model, run, chains, plan, sampler, warmup + draws * thinning)
+    mass = "dense" if result.draws.shape[2] <= DENSE_SIZE else "diagonal"
     text = (
         f"{chains} chains; each tuned its step and {mass} mass matrix for {warmup:,} moves, then "
         f"took {draws:,} draws about {result.steps:,.0f} steps apart"
     )
-    return outcome(model, result, Diagnostics.of(model, result, local=False), plan, text)
+    return MarkovChains.of(model, result, plan, text, local=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +102,7 @@ class HMC(Trajectories, Method):
     def fit(self, model: Model, run: Run) -> MarkovChains:
         limit = self.max_steps or 2 * longest(model, run.effort)  # the mean is half of it
         kernel = Metropolis(self.acceptance, min(8, limit), limit)
-        return MarkovChains.of(model, self.sample(model, run, kernel))
+        return self.sample(model, run, kernel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +124,7 @@ class NUTS(Trajectories, Method):
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
         kernel = NoUTurn(self.acceptance, self.max_steps or longest(model, run.effort))
-        return MarkovChains.of(model, self.sample(model, run, kernel))
+        return self.sample(model, run, kernel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +154,7 @@ class MALA(Method):
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
         thinning = min(2 + model.network.size, longest(model, run.effort) // 3)
-        outcome = sample(
+        return sample(
             model,
             run,
             Metropolis(self.acceptance, 1),
@@ -181,4 +163,3 @@ class MALA(Method):
             draws=self.draws,
             thinning=self.thinning or thinning,
         )
-        return MarkovChains.of(model, outcome)

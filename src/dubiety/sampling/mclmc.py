@@ -1,21 +1,19 @@
 """The default method: an ensemble of short microcanonical chains."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 from torch import Tensor
 
 from dubiety.errors import require_positive
-from dubiety.inference import starts, training
+from dubiety.inference import training
 from dubiety.inference.method import Method, Run
-from dubiety.inference.sharing import Share
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import Continuous
 from dubiety.runtime.progress import Advance
 from dubiety.sampling import chains
 from dubiety.sampling.chains import MarkovChains
-from dubiety.sampling.diagnostics import Diagnostics
 from dubiety.sampling.kernels import microcanonical
 from dubiety.sampling.kernels.density import Chains
 from dubiety.sampling.kernels.microcanonical import STEPS
@@ -78,25 +76,10 @@ class MCLMC(Method):
     def fit(self, model: Model, run: Run) -> MarkovChains:
         course = self.course(model, usual_steps(model.network.size, len(model.data), run.effort))
         plan = training.Plan.for_model(model, run.effort)
-        with (
-            run.progress("Sampling", plan.steps + course.steps) as advance,
-            Share.of(model, self.chains, run.generator) as share,
-        ):
-            start = starts.trained(share.model, share.count, plan, share.generator, advance)
-            chains = course.sample(share.model, start, share.generator, advance)
-        chains = chains.gathered(share.ranks)
-        notes = {
-            "warm start": str(plan),
-            "sampling": f"{self.chains} local chains; each took {course}",
-        }
-        diagnostics = Diagnostics.of(model, chains, local=True)  # before the noise is pooled
-        notes["diagnostics"] = diagnostics.verdict
-        return MarkovChains(
-            predictor=model.predictor,
-            states=with_pooled_noise(model, chains.draws),
-            notes=notes,
-            results={"diagnostics": diagnostics},
-        )
+        found = chains.run_chains(model, run, self.chains, plan, course.sample, course.steps)
+        text = f"{self.chains} local chains; each took {course}"
+        posterior = MarkovChains.of(model, found, plan, text, local=True)
+        return replace(posterior, states=with_pooled_noise(model, found.draws))
 
     def course(self, model: Model, steps: float) -> Course:
         """The options, completed for a chain of about so many `steps`."""

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from dubiety.errors import InputError, require_count, require_positive
-from dubiety.inference import starts, training
+from dubiety.inference import training
 from dubiety.inference.method import Method, Run
-from dubiety.inference.sharing import Share
 from dubiety.model.joint import Model
-from dubiety.sampling.chains import MarkovChains, Outcome, draws_within_budget, outcome
-from dubiety.sampling.diagnostics import Diagnostics
+from dubiety.runtime.progress import Advance
+from dubiety.sampling.chains import MarkovChains, draws_within_budget, run_chains
 from dubiety.sampling.kernels import stochastic
+from dubiety.sampling.kernels.density import Chains
 from dubiety.sampling.kernels.stochastic import Langevin, StepSizes, Underdamped
 
 
@@ -45,7 +45,7 @@ class Minibatch:
         run: Run,
         dynamics: stochastic.Dynamics,
         decaying: Callable[[int, int, int], StepSizes] | None = None,
-    ) -> Outcome:
+    ) -> MarkovChains:
         """Run `dynamics` in cycles, or else by ``decaying(warmup, steps, draws)``."""
         size, rows = model.network.size, len(model.data)
         chains = self.chains or (8 if size <= 10_000 else 4 if size <= 2_000_000 else 2)
@@ -65,29 +65,28 @@ class Minibatch:
             schedule = decaying(warmup, steps, draws)
         else:
             schedule = StepSizes.cyclical(warmup, steps, draws, cycles)
-        with (
-            run.progress("Sampling", plan.steps + len(schedule.shares)) as advance,
-            Share.of(model, chains, run.generator) as share,
-        ):
-            start = starts.trained(share.model, share.count, plan, share.generator, advance)
-            result = stochastic.sample(
+
+        def sampler(
+            own: Model, start: Tensor, generator: torch.Generator, advance: Advance
+        ) -> Chains:
+            return stochastic.sample(
                 dynamics,
-                noisy(share.model, start, plan.batch_size, share.generator),
+                noisy(own, start, plan.batch_size, generator),
                 start,
                 schedule,
                 preconditioned=self.preconditioned,
                 step_size=self.step_size,
-                generator=share.generator,
+                generator=generator,
                 advance=advance,
             )
-        result = result.gathered(share.ranks)
+
+        result = run_chains(model, run, chains, plan, sampler, len(schedule.shares))
         text = (
             f"{chains} local chains on batches of {plan.batch_size:,} rows; each took {warmup:,} "
             f"steps to warm up, then {draws:,} draws in {steps:,} steps"
         )
-        diagnostics = Diagnostics.of(model, result, local=True, asked_step=self.step_size)
         text += "" if decaying else f" and {cycles} cycles"
-        return outcome(model, result, diagnostics, plan, text)
+        return MarkovChains.of(model, result, plan, text, local=True, asked_step=self.step_size)
 
 
 def noisy(
@@ -159,7 +158,7 @@ class SGLD(Minibatch, Method):
         decaying = None
         if self.decay is not None:
             decaying = partial(StepSizes.polynomial, offset=self.offset, decay=self.decay)
-        return MarkovChains.of(model, self.sample(model, run, Langevin(), decaying))
+        return self.sample(model, run, Langevin(), decaying)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,4 +186,4 @@ class SGHMC(Minibatch, Method):
             raise InputError(f"friction is a share, so at most 1, not {self.friction}.")
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        return MarkovChains.of(model, self.sample(model, run, Underdamped(self.friction)))
+        return self.sample(model, run, Underdamped(self.friction))

@@ -1,9 +1,12 @@
 """Stored classes, and their migrations: inference."""
 
-from dubiety.runtime.schema.nodes import Step, to
+from typing import Any
+
+from dubiety.runtime.schema.nodes import Node, Step, to
 
 TAGS = {
     "posterior": "inference.posterior:SavedPosterior",
+    "posterior.calibration": "inference.calibration:Calibration",
     "posterior.samples": "inference.samples:Samples",
     "posterior.chains": "sampling.chains:MarkovChains",
     "sampling.diagnostics": "sampling.diagnostics:Diagnostics",
@@ -17,8 +20,17 @@ TAGS = {
     "method.sghmc": "sampling.minibatch:SGHMC",
 }
 
+
+def _posterior(fields: dict[str, Any]) -> Node:
+    """Every kind of posterior gains a calibration, unless its own step has given it one."""
+    none = Node("posterior.calibration", {"spread": 1.0, "temperature": 1.0, "noise": 1.0})
+    inner = fields["posterior"]
+    posterior = Node(inner.tag, {"calibration": none} | inner.fields)
+    return Node("posterior", fields | {"posterior": posterior})
+
+
 FROM_VERSION_1: dict[str, Step] = {
-    "SavedPosterior": to("posterior"),
+    "SavedPosterior": _posterior,
     "Samples": to("posterior.samples"),
     "MarkovChains": to("posterior.chains"),
     "Diagnostics": to("sampling.diagnostics"),
