@@ -291,10 +291,33 @@ def test_large_counts():
 
 @pytest.mark.parametrize(
     ("rows", "pretrained", "expected"),
-    [(100, False, MCLMC), (100, True, MCLMC), (5000, True, Laplace), (50_000, False, SGHMC)],
+    [(100, False, MCLMC), (100, True, Laplace), (5000, True, Laplace), (50_000, False, SGHMC)],
 )
 def test_auto_chooses_by_size(monkeypatch, rows, pretrained, expected):
     monkeypatch.setattr(expected, "fit", lambda self, model, run: MAP(epochs=1).fit(model, run))
     posterior = dubiety.fit(mlp(1, 100, 100, 1), sine(rows), "gaussian", pretrained=pretrained)
     assert posterior.notes["method"] == expected.name
     assert "why" in posterior.summary()
+
+
+def test_a_large_trained_network_gets_its_adapter_or_its_last_layer():
+    net, data = mlp(1, 4, 300, 300, 1), sine(300)
+
+    def random(**options):
+        return set(dubiety.fit(net, data, "gaussian", pretrained=True, **options).sample_weights(1))
+
+    assert random() == {"6.weight", "6.bias"}
+    assert random(parameters="0.bias") == {"0.bias"}
+    net[1:].requires_grad_(False)
+    assert random() == {"0.weight", "0.bias"}
+
+
+def test_a_prediction_from_draws_has_the_slope_of_its_differences():
+    posterior = brief(mlp(2, 5, 1).double(), (torch.randn(30, 2) * 7 + 3, 50 * torch.randn(30)))
+    posterior = posterior.with_calibration(spread=0.5)
+
+    def results(x):
+        p = posterior.predict(x)
+        return p.mean, p.std, posterior.sample_functions(x, 2)
+
+    assert torch.autograd.gradcheck(results, torch.randn(2, 2).double().requires_grad_())

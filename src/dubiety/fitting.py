@@ -10,7 +10,9 @@ from torch import nn
 from dubiety import methods
 from dubiety.data import Data, Rows, Shards, as_data, as_rows
 from dubiety.data.weights import with_weights
+from dubiety.ensembles.trained import TrainedNetworks
 from dubiety.errors import InputError
+from dubiety.inference import validation as validating
 from dubiety.inference.identity import same_fit
 from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
@@ -20,6 +22,8 @@ from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import LikelihoodLike
 from dubiety.model.priors import Prior
+from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.network import Network
 from dubiety.runtime import randomness, ranks
 from dubiety.runtime.files import PathLike
 from dubiety.runtime.progress import Progress
@@ -29,19 +33,21 @@ EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
 SAMPLING_WORK, _TRAINED_WORK = 3e8, 2e7
 _SAMPLING_WEIGHTS = 20_000_000
+_ADAPTER = 0.1  # the largest share of a network's weights that counts as one
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
 
 
 def fit(
-    model: nn.Module,
+    model: nn.Module | list[nn.Module] | tuple[nn.Module, ...],
     data: Any,
     likelihood: LikelihoodLike,
     *,
     method: str | Method = "auto",
     prior: str | Prior = "auto",
-    parameters: str | Sequence[str] = "all",
+    parameters: str | Sequence[str] = "auto",
     pretrained: bool = False,
+    validation: Any = None,
     sample_weight: Any = None,
     seed: int = 0,
     progress: bool | None = None,
@@ -53,7 +59,8 @@ def fit(
     """Infer a posterior over the weights of `model`, which is left untouched.
 
     Args:
-        model: Any module that maps rows of inputs to rows of outputs.
+        model: Any module that maps rows of inputs to rows of outputs. With `pretrained`, it may be
+            a list of them, members or snapshots of one architecture, which become the draws.
         data: ``(X, y)`` as tensors or arrays, a `Dataset`, or a `DataLoader` or other iterable
             of batches. `X` may be a tuple or a mapping, for a module with several arguments.
         likelihood: ``"gaussian"``, ``"heteroscedastic"``, ``"student_t"``, ``"categorical"``,
@@ -62,9 +69,12 @@ def fit(
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
         prior: ``"auto"``, whose scales are learned, or an object from `dubiety.priors`.
         parameters: Which are random: ``"all"``, ``"last_layer"`` or name patterns. The rest
-            are point estimates.
+            are point estimates. ``"auto"`` is all that train, unless the method is ``"auto"`` and
+            the network is pretrained and large: then it is the adapter, or else the last layer.
         pretrained: Whether the module's weights are already trained. They are then the starting
             point, and those outside `parameters` stay as they are.
+        validation: Rows that the network was not trained on, in any form that `data` takes. They
+            set the posterior's spread, and its temperature or noise.
         sample_weight: A relative weight for each row of ``(X, y)``. Multiplying them all changes
             nothing, and zero drops a row.
         seed: The same seed gives the same posterior.
@@ -86,28 +96,54 @@ def fit(
     chosen, rule = resolve_method(method), priors.resolve(prior)
     if not isinstance(effort, str) or effort not in EFFORTS:
         raise InputError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}.")
-    family = likelihoods.resolve(likelihood)
+    if isinstance(model, list | tuple):
+        if not pretrained or chosen is not None or parameters not in ("auto", "all"):
+            raise InputError(
+                "A list of networks needs pretrained=True, and takes no method or parameters."
+            )
+        chosen = TrainedNetworks.of(model)
+        model = chosen.module()
+    family, named = likelihoods.resolve(likelihood), "all" if parameters == "auto" else parameters
     options: dict[str, Any] = {"method": chosen, "likelihood": family, "prior": rule}
-    options |= {"parameters": parameters, "pretrained": pretrained, "effort": effort}
+    options |= {"parameters": named, "pretrained": pretrained, "effort": effort}
     # The caller may have switched gradients off, which the reference path needs.
     with torch.inference_mode(False), torch.no_grad(), ranks.joined(distributed) as team:
         seed = team.first(seed)
         observed = _rows(data, sample_weight, seed, team)
         with same_fit(model, observed, options, seed, team, checkpoint, checkpoint_seconds) as net:
-            random = parameters if pretrained else "all"
-            joint = build_model(net, observed, family, rule, random, pretrained)
-            generator = randomness.seeded(seed, joint.network.device)
-            run = Run(generator, Progress(progress if team.rank == 0 else False), EFFORTS[effort])
-            if len(names := joint.network.matching(parameters)) < len(joint.network.layout.slots):
-                joint = _train_the_rest(joint, names, rule, run)
-            notes = _describe(joint, rule)
-            if chosen is None:
-                chosen, reason = _choose(joint)
-                notes = {"why": reason} | notes
-            if joint.data.sample.weight is not None and not chosen.takes_weights:
-                raise InputError(f"{chosen.name} cannot take sample_weight. Use method='auto'.")
-            posterior = _infer(chosen, joint, run)
-    posterior.notes = {"method": chosen.name} | notes | posterior.notes
+            joint = build_model(
+                net, observed, family, rule, named if pretrained else "all", pretrained
+            )
+            run = Run(
+                randomness.seeded(seed, joint.network.device),
+                Progress(progress if team.rank == 0 else False),
+                EFFORTS[effort],
+                None if validation is None else validating.read(validation, joint, seed),
+            )
+            return _fit(joint, chosen, rule, parameters, run)
+
+
+def _fit(
+    model: Model, method: Method | None, prior: Prior, parameters: str | Sequence[str], run: Run
+) -> Posterior:
+    """Settle which weights are random, and by what method, and run it."""
+    network, given, notes = model.network, model.pretrained, {}
+    if parameters == "auto":
+        parameters = "all"
+        if method is None and given and _work(model) > _TRAINED_WORK and not _is_adapter(network):
+            parameters = "last_layer"
+    if len(names := network.matching(parameters)) < len(network.layout.slots):
+        if not given:  # train every weight first
+            network.assign(MAP().mode(model, run)[0, : network.size])
+        network.select(names)
+        model = replace(model, prior=prior.bind(network.layout, network.weights), pretrained=True)
+    if method is None:
+        method, notes["why"] = _choose(model, given)
+    if model.data.sample.weight is not None and not method.takes_weights:
+        raise InputError(f"{method.name} cannot take sample_weight. Use method='auto'.")
+    notes = {"method": method.name} | notes | _describe(model, prior)
+    posterior = _infer(method, model, run, scores_plain=given)
+    posterior.notes = notes | posterior.notes
     return posterior
 
 
@@ -133,9 +169,24 @@ def _rows(data: Any, sample_weight: Any, seed: int, team: Ranks) -> Rows:
     return with_weights(data if isinstance(data, Data) else as_data(data, seed), sample_weight)
 
 
-def _choose(model: Model) -> tuple[Method, str]:
-    """The most accurate method that ends in sensible time, and the reason."""
-    work, data = len(model.data) * model.network.work_per_row, model.data
+def _work(model: Model) -> int:
+    return len(model.data) * model.network.work_per_row
+
+
+def _is_adapter(network: Network) -> bool:
+    """Whether what trains is a small addition to a frozen network."""
+    total = sum(tensor.numel() for tensor in network.tensors.values())
+    return hasattr(network.reference.module, "peft_config") or network.size <= _ADAPTER * total
+
+
+def _choose(model: Model, given: bool) -> tuple[Method, str]:
+    """The most accurate method that ends in sensible time, and the reason.
+
+    Weights that were `given` may have learned from other rows too, which a sampler would forget.
+    """
+    work, data = _work(model), model.data
+    if given and isinstance(model.prior, GroupDensity) and Laplace().takes(model.likelihood):
+        return Laplace(), "it keeps the trained network's own predictions as its mean"
     if model.pretrained and work > _TRAINED_WORK:
         return Laplace(), "a trained network of this size is best left at its mode"
     if model.network.size > _SAMPLING_WEIGHTS:
@@ -147,26 +198,25 @@ def _choose(model: Model) -> tuple[Method, str]:
     return MCLMC(), "the problem is small enough to sample on all rows, which is most accurate"
 
 
-def _infer(method: Method, model: Model, run: Run) -> Posterior:
+def _infer(method: Method, model: Model, run: Run, *, scores_plain: bool) -> Posterior:
     """Run `method`; on the fixed layers' outputs, where that saves running them again."""
     # A stream's would go to disk, which one pass does not repay.
     once = method.passes_once(model) and not isinstance(model.data, Data)
     reduced = model.on_features() if method.reuses_features and not once else model
+    if run.validation is not None and reduced is not model:
+        run = replace(run, validation=replace(model, data=run.validation).on_features().data)
+    plain = None
+    if run.validation is not None and scores_plain:
+        plain = validating.plain_outputs(reduced, run.validation)
     posterior = method.fit(reduced, run)
+    if run.validation is not None:
+        posterior = validating.calibrated(posterior, reduced, run.validation, plain)
     if reduced is not model:
         model.network.assign(reduced.network.weights)
         predictor = replace(posterior.predictor, network=model.network)
         posterior = replace(posterior, predictor=predictor)
         posterior.notes["fixed layers"] = "run once for each row"
     return posterior
-
-
-def _train_the_rest(model: Model, names: list[str], prior: Prior, run: Run) -> Model:
-    """Train every weight, then leave only `names` random."""
-    network = model.network
-    network.assign(MAP().mode(model, run)[0, : network.size])
-    network.select(names)
-    return replace(model, prior=prior.bind(network.layout, network.weights), pretrained=True)
 
 
 def _describe(model: Model, prior: Prior) -> dict[str, str]:

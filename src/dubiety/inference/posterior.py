@@ -135,19 +135,27 @@ class Posterior(ABC):
         )
 
     @property
-    def log_evidence(self) -> Any:
+    def log_evidence(self) -> float:
         """``log p(y | X)``, where the method estimates it."""
-        return self._result("log_evidence")
+        return float(self._result("log_evidence"))
 
     @property
-    def elbo(self) -> Any:
+    def elbo(self) -> float:
         """The evidence lower bound, for a variational method."""
-        return self._result("elbo")
+        return float(self._result("elbo"))
 
     @property
     def diagnostics(self) -> Any:
         """How a sampler's run went."""
         return self._result("diagnostics")
+
+    @property
+    def validation_loss(self) -> dict[str, float]:
+        """A validation row's log-loss under the ``"posterior"``.
+
+        If the network was pretrained, also that under it, ``"plain"`` and temperature-``"scaled"``.
+        """
+        return dict(self._result("validation_loss"))
 
     def with_calibration(
         self, *, spread: float = 1.0, temperature: float = 1.0, noise: float = 1.0

@@ -9,18 +9,28 @@ from dubiety.runtime import randomness
 
 # A tensor with fewer entries says too little about the spread that its author intended.
 _FEW = 8
+_MOST_VALUES = 1 << 22  # of the outputs from which the noise is found
 
 
 def initial(model: Model, stack: int, generator: torch.Generator) -> Tensor:
     """States ``(stack, D + H)``: the trained weights and their best noise, or else random ones."""
-    states, network = model.start(stack, generator), model.network
-    if model.pretrained and states.shape[1] > network.size:
-        sample = model.data.spread(16_384)
-        f, factor = network.forward_all(states[:1], sample.x), model.batch_factor(len(sample))
-        states[:, network.size :] = fitted_hyperparameters(
-            model.likelihood, f, sample.y, sample.weight, factor=factor
-        )
-    return states
+    if not model.pretrained:
+        return model.start(stack, generator)
+    weights = model.network.weights[None]
+    return torch.cat([weights, best_noise(model, weights)], 1).repeat(stack, 1)
+
+
+def best_noise(model: Model, weights: Tensor) -> Tensor:
+    """The hyperparameters ``(1, H)`` that best suit the training residuals of all the `weights`."""
+    network, few = model.network, model.data.spread(2)
+    f = network.forward_all(weights[:1], few.x)
+    model.predictor.require_finite(f)
+    if not (h := model.likelihood.start(f, few.y)).numel():
+        return h
+    sample = model.data.spread(max(16, min(16_384, _MOST_VALUES // len(weights) // f.shape[2])))
+    f, factor = network.forward_all(weights, sample.x), model.batch_factor(len(sample))
+    model.predictor.require_finite(f)
+    return fitted_hyperparameters(model.likelihood, f, sample.y, sample.weight, factor=factor)
 
 
 def dispersed(model: Model, stack: int, generator: torch.Generator) -> Tensor:
