@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.errors import InputError
-from dubiety.model.distributions.observation import PADDING, Observation
+from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, PADDING, Observation
 
 Gradients = tuple[Tensor, Tensor]
 
@@ -207,3 +207,8 @@ def require_whole(y: Tensor, what: str, below: float = math.inf, padded: bool = 
     if wrong.any():
         place = tuple(wrong.nonzero()[0].tolist())
         raise InputError(f"y must hold {what}, but row {place[0]} has {float(values[place]):g}.")
+
+
+def normal_log_prior(h: Tensor, mean: float, std: float) -> Tensor:
+    """The log density ``(S,)`` of independent normal hyperparameters."""
+    return (-0.5 * ((h - mean) / std).square() - math.log(std) - LOG_ROOT_TWO_PI).sum(1)

@@ -1,6 +1,5 @@
 """Likelihoods of counts and of ordered levels."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -11,8 +10,13 @@ from torch.nn import functional
 from dubiety.data import Data
 from dubiety.errors import InputError, require_positive
 from dubiety.model.distributions.counts import Counts, Levels
-from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI
-from dubiety.model.likelihoods.base import Gradients, Likelihood, require_whole, weighted
+from dubiety.model.likelihoods.base import (
+    Gradients,
+    Likelihood,
+    normal_log_prior,
+    require_whole,
+    weighted,
+)
 
 # The normal prior of the log of one over the root of a negative binomial's shape.
 _EXTRA_NOISE = (-1.0, 1.5)
@@ -96,7 +100,7 @@ class NegativeBinomial(Rate):
         return f.new_zeros(len(f), 0 if self.shape else f.shape[2])
 
     def log_prior(self, h: Tensor) -> Tensor:
-        return _normal(h, *_EXTRA_NOISE)
+        return normal_log_prior(h, *_EXTRA_NOISE)
 
     def prior_gradient(self, h: Tensor) -> Tensor:
         return (_EXTRA_NOISE[0] - h) / _EXTRA_NOISE[1] ** 2
@@ -176,7 +180,7 @@ class Ordinal(Likelihood):
         return f.new_zeros(len(f), len(self.cuts or ()) + 1)
 
     def log_prior(self, h: Tensor) -> Tensor:
-        return _normal(h, 0, _GAP_PRIOR)
+        return normal_log_prior(h, 0, _GAP_PRIOR)
 
     def prior_gradient(self, h: Tensor) -> Tensor:
         return -h / _GAP_PRIOR**2
@@ -197,7 +201,3 @@ def _between(low: Tensor, high: Tensor) -> Tensor:
     """``log(sigmoid(high) - sigmoid(low))``."""
     ends = functional.logsigmoid(high) + functional.logsigmoid(-low)
     return ends + (low - high).clamp(max=-1e-12).expm1().neg().log()
-
-
-def _normal(h: Tensor, mean: float, std: float) -> Tensor:
-    return (-0.5 * ((h - mean) / std).square() - math.log(std) - LOG_ROOT_TWO_PI).sum(1)

@@ -1,0 +1,154 @@
+"""The estimators' likelihood for a target that is not one symmetric hump."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubiety.data import Data
+from dubiety.model.distributions import mixture
+from dubiety.model.distributions.mixture import Components, Mixed
+from dubiety.model.distributions.support import Support
+from dubiety.model.distributions.transform import FAR, Transform
+from dubiety.model.likelihoods import compiled, compiled_mixture
+from dubiety.model.likelihoods.base import Likelihood, normal_log_prior
+from dubiety.runtime.jit import compilable
+
+# Normal priors, as (mean, standard deviation): of each change in a log scale, and of the tail.
+_LEVEL_PRIOR, _TAIL_PRIOR = (0.0, 2.0), (-1.2, 1.0)
+_LIGHTEST = 0.02  # a tail that is as good as normal, and that single precision can still divide by
+
+
+@dataclass(frozen=True, repr=False)
+class Mixture(Likelihood):
+    """One target, as `Mixed` describes it. One component, no transform and no bounds give a
+    location, a scale that depends on the input, and learned tails.
+
+    The outputs are a location and a change in the log scale, which all components share; a logit
+    for each atom; and, if there are several components, their own locations, then changes in their
+    log scales, then their logits. The hyperparameters are a log scale for each, and the tail.
+    """
+
+    name = "mixture"
+    transform: Transform
+    support: Support
+    # What the outputs are added to: for each component, and for the logits each atom too.
+    locs: tuple[float, ...] = (0.0,)
+    log_scales: tuple[float, ...] = (0.0,)
+    logits: tuple[float, ...] = (0.0,)
+    gain: float = 0.5  # on a component's own location
+    floor: float = 1e-4  # added to each scale
+    swing: float = 2.0  # the most by which an input moves a log scale
+    heaviest: float = 1.2  # the tail's limit
+    # With an exposure: the one that counts as 1, and what `mixture.thinning` takes.
+    exposure: float = 1.0
+    saturation: float | None = None
+
+    def __repr__(self) -> str:
+        count = len(self.locs)
+        humps = "one hump" if count == 1 else f"a mixture of {count} humps"
+        return ", ".join([" ".join([humps, *self.transform.describe()]), *self.support.describe()])
+
+    @property
+    def pure(self) -> bool:
+        return False  # it looks at the rows, to skip the intervals
+
+    @property
+    def is_identifiable(self) -> bool:
+        return len(self.locs) == 1
+
+    @property
+    def varies(self) -> bool:
+        return True
+
+    @property
+    def width(self) -> int:
+        """The number of outputs."""
+        count = len(self.locs)
+        return 2 + len(self.support.atoms) + (3 * count if count > 1 else 0)
+
+    def outputs(self, y: Tensor) -> int:
+        return self.width
+
+    def targets(self, y: Tensor, output_shape: tuple[int, ...]) -> Tensor:
+        if y[0].numel() != 1 or output_shape != (self.width,):
+            raise self._mismatch(y, output_shape, f"one target, and {self.width} outputs")
+        return y
+
+    def encode(self, rows: Data) -> Tensor:
+        y = rows.y[:, 0].double()
+        if rows.exposure is None:
+            return mixture.encode(y, self.transform, self.support, rows.censored)
+        share = mixture.thinning(rows.exposure / self.exposure, self.saturation)
+        multiplier = rows.exposure / self.exposure / share
+        encoded = mixture.encode(y / multiplier, self.transform, self.support, rows.censored)
+        encoded[:, mixture.LOG_WIDTH] -= multiplier.log()
+        encoded[:, mixture.CONSTANT] += share.log()
+        encoded[:, mixture.OTHERWISE] = (y == 0) * (1 / share - 1)
+        return encoded
+
+    def given(self, f: Tensor, h: Tensor) -> Mixed:
+        count, atoms = len(self.locs), len(self.support.atoms)
+        loc, change, logits, own = f.tensor_split([1, 2, 2 + atoms], 2)
+        if count > 1:
+            offsets, changes, odds = own.chunk(3, 2)
+            loc, change = loc + self.gain * offsets, change + changes
+        else:
+            odds = torch.zeros_like(loc)
+        shares = (torch.cat([odds, logits], 2) + f.new_tensor(self.logits)).softmax(2)
+        change = self.swing * (change / self.swing).tanh() if self.swing else 0 * change
+        scale = (f.new_tensor(self.log_scales) + h[:, None, :-1] + change).exp() + self.floor
+        tail = (self.heaviest * h[:, None, -1:].sigmoid() + _LIGHTEST).expand(len(f), 1, 1)
+        parts = Components(loc + f.new_tensor(self.locs), scale, shares[..., :count], tail)
+        return Mixed(
+            parts, shares[..., count:], self.transform, self.support, self.saturation, self.exposure
+        )
+
+    def log_prob(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
+        return self.given(f, h).encoded_log_prob(y.to(f))
+
+    def _compiled(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        if not compilable(f):
+            return None
+        return compiled.call(compiled_mixture.gradient, f, y, h, weight, *self._settings)
+
+    def start(self, f: Tensor, y: Tensor) -> Tensor:
+        """Each component is at least as wide as the rows' distance from the nearest of them."""
+        h = f.new_tensor([*[0.0] * len(self.locs), _TAIL_PRIOR[0]]).repeat(len(f), 1)
+        loc = self.given(f, h).components.loc
+        low, high = y[:, mixture.LOW, None], y[:, mixture.HIGH, None]
+        counted = (y[:, mixture.ATOMS :].sum(1) == 0) & (y[:, mixture.LOW] < FAR)
+        if counted.any():
+            misses = (loc.clamp(low, high) - loc).square().amin(2)[:, counted].mean(1, keepdim=True)
+            h[:, :-1] = (0.5 * misses.log() - f.new_tensor(self.log_scales)).clamp(min=0)
+        return h
+
+    def log_prior(self, h: Tensor) -> Tensor:
+        return normal_log_prior(h[:, :-1], *_LEVEL_PRIOR) + normal_log_prior(
+            h[:, -1:], *_TAIL_PRIOR
+        )
+
+    def prior_gradient(self, h: Tensor) -> Tensor:
+        mean, precision = self._prior.to(h)
+        return (mean - h).mul_(precision)
+
+    def noise_levels(self, h: Tensor) -> Tensor:
+        return h[:, :-1]
+
+    def for_warm_start(self) -> Self:
+        return replace(self, swing=0.0)
+
+    @cached_property
+    def _prior(self) -> Tensor:
+        pairs = [*[_LEVEL_PRIOR] * len(self.locs), _TAIL_PRIOR]
+        return torch.tensor([[mean, std**-2] for mean, std in pairs], dtype=torch.float64).T
+
+    @cached_property
+    def _settings(self) -> tuple[np.ndarray, ...]:
+        numbers = (self.gain, self.floor, self.swing, self.heaviest, _LIGHTEST)
+        return tuple(np.array(v, float) for v in (self.locs, self.log_scales, self.logits, numbers))
