@@ -106,7 +106,7 @@ class LinearProblem:
         return (weights - self.mean) @ torch.linalg.cholesky(self.precision)
 
 
-def _interrupted_at(monkeypatch, path, every, fit):
+def interrupted_at(monkeypatch, path, every, fit):
     """Fit, breaking off after `every` so many steps until it ends. Counts the runs and steps."""
     steps = 0
 
@@ -131,8 +131,8 @@ def resumes_exactly(monkeypatch, tmp_path, net, data, likelihood, x, **options):
         return dubiety.fit(net, data, likelihood, effort="quick", **options, **more)
 
     with untouched(net):
-        whole, _, steps = _interrupted_at(monkeypatch, tmp_path / "a", 10**9, fit)
-        broken, runs, _ = _interrupted_at(monkeypatch, tmp_path / "b", max(5, steps // 5), fit)
+        whole, _, steps = interrupted_at(monkeypatch, tmp_path / "a", 10**9, fit)
+        broken, runs, _ = interrupted_at(monkeypatch, tmp_path / "b", max(5, steps // 5), fit)
     assert runs > 3
     expected = fit()
     for other in (whole, broken):

@@ -13,7 +13,7 @@ from benchmarks.cases import nuts
 from benchmarks.resnet import ResNet18
 from dubiety import likelihoods, methods, priors
 from dubiety.data import as_data
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.inference import starts, training
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness

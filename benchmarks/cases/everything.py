@@ -19,7 +19,7 @@ import pandas as pd
 
 import dubiety
 from benchmarks import harness
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.fitting import METHODS
 from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.network.compiled import kernel

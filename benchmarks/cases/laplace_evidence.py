@@ -7,7 +7,7 @@ from scipy import stats
 import dubiety
 from benchmarks import harness
 from dubiety import metrics, priors
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 
 SIZES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 

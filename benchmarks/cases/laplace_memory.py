@@ -8,7 +8,7 @@ import torch
 
 import dubiety
 from benchmarks import harness
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.methods import Laplace
 
 ROWS, PREDICTED = 2000, 500

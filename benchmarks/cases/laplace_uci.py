@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import dubiety
 from benchmarks import harness, uci
 from dubiety import metrics
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 
 
 def network(split: uci.Split) -> torch.nn.Module:

@@ -7,7 +7,7 @@ from torch import nn
 import dubiety
 from benchmarks import harness
 from dubiety import likelihoods, priors
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.methods import Ensemble
 
 

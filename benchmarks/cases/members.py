@@ -5,7 +5,7 @@ from torch.nn import functional
 
 import dubiety
 from benchmarks import harness, uci
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.methods import Ensemble
 
 MEMBERS, EPOCHS, BATCH = 8, 100, 128

@@ -38,7 +38,7 @@ def peak() -> int:
 
 def ours(name: str, rows: int) -> tuple[object, ...]:
     import dubiety
-    from dubiety.estimators.base import dense_network
+    from dubiety.estimators.networks import dense_network
 
     if name == "estimator":
         model, seconds = harness.timed(partial(dubiety.BayesianRegressor().fit, *table(rows, 1)))

@@ -15,7 +15,7 @@ from arviz_stats.base import array_stats
 from benchmarks import harness, uci
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.inference import starts, training
 from dubiety.model.build import build_model
 from dubiety.model.joint import Model

@@ -9,7 +9,7 @@ from torch.nn import functional
 from benchmarks import harness
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness

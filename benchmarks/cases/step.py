@@ -14,7 +14,7 @@ from blackjax.mcmc.integrators import isokinetic_velocity_verlet
 from benchmarks import harness, uci
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
-from dubiety.estimators.base import dense_network
+from dubiety.estimators.networks import dense_network
 from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.sampling.kernels import microcanonical

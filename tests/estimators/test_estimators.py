@@ -41,7 +41,12 @@ def regressor():
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_scikit_learns_contract(kind, options):
-    results = check_estimator(kind(**options), on_fail=None)
+    # A weight of 2 does not make a posterior surer, as a second copy of the row would.
+    relative = {
+        f"check_sample_weight_equivalence_on_{form}_data": "relative"
+        for form in ("dense", "sparse")
+    }
+    results = check_estimator(kind(**options), expected_failed_checks=relative, on_fail=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
 
 

@@ -2,14 +2,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from support import interrupted_at
 
 import dubiety
 from dubiety import BayesianClassifier, BayesianRegressor, metrics
 from dubiety.analysis import inspection
 from dubiety.data import Data
 from dubiety.estimators import thorough
-from dubiety.estimators.base import dense_network
 from dubiety.estimators.design import Design
+from dubiety.estimators.networks import dense_network
+from dubiety.estimators.recipe import Recipe
 from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.methods import MAP
 from dubiety.model.build import build_model
@@ -75,16 +77,17 @@ def test_whitening_and_units_are_folded_into_the_weights():
     frame = pd.DataFrame(rng.normal(size=(400, 1)) + rng.normal(0, 0.1, (400, 2)), columns=[*"ab"])
     y = (500 + 70 * frame["a"] - 60 * frame["b"]).to_numpy()
     encoder = Encoder.of(frame)
-    x, network = encoder.encode(frame), dense_network([3, 1], "relu")
+    x = encoder.encode(frame)
+    recipe = Recipe(encoder, Gaussian(std=0.1), Hierarchical(), torch.device("cpu"), 0, None, ())
     design = Design("smooth", encoder, "relu", whitened=True)
-    posterior = design.fit(network, x, y, Gaussian(std=0.1), method=MAP(epochs=200))
+    posterior = design.fit(recipe, x, y, method=MAP(epochs=200))
     np.testing.assert_allclose(posterior.predict(x).mean, y, atol=0.1)
 
 
 def test_detail_along_one_number_gets_fine_knots_and_is_learned(model):
     setting, x, _ = model.encoder_.columns
     assert [len(setting.grids), len(x.grids)] == [2, 1]
-    assert "knotted" in model.summary()
+    assert model.posterior_.notes["design"].startswith("knotted")
     frame, y = batches(2000, 1)
     predictive = model.predict_dist(frame)
     assert metrics.rmse(predictive, y) < 0.26
@@ -138,12 +141,15 @@ def test_outliers_keep_constant_noise_out():
 
 
 @pytest.mark.slow
-def test_a_checkpoint_gives_the_same_fit(model, tmp_path):
+def test_an_interrupted_fit_resumes_to_the_same_result(model, tmp_path, monkeypatch):
     frame, y = batches(900, 0)
-    for _ in range(2):
-        again = BayesianRegressor(hidden=12, effort="thorough")
-        again.fit(frame, y, checkpoint=tmp_path / "progress")
-        np.testing.assert_array_equal(again.predict(frame), model.predict(frame))
+
+    def fit(checkpoint):
+        return BayesianRegressor(hidden=12, effort="thorough").fit(frame, y, checkpoint=checkpoint)
+
+    again, runs, _ = interrupted_at(monkeypatch, tmp_path / "progress", 700, fit)
+    assert runs > 2
+    np.testing.assert_array_equal(again.predict(frame), model.predict(frame))
 
 
 @pytest.mark.slow

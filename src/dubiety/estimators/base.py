@@ -2,52 +2,61 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
-from torch import nn
+from torch import Tensor
 
 from dubiety import fitting
+from dubiety.data import Data, column_names
+from dubiety.data.weights import as_censored, as_exposure, as_weights, with_weights
 from dubiety.errors import InputError, require_count
 from dubiety.estimators import selection, thorough, validation
+from dubiety.estimators.networks import dense_network
+from dubiety.estimators.recipe import Recipe
 from dubiety.estimators.validation import NotFittedError, as_device, as_frame, as_targets
 from dubiety.inference.posterior import Posterior, SavedPosterior
 from dubiety.methods import Method
-from dubiety.model.likelihoods import Likelihood
+from dubiety.model import priors
+from dubiety.model.distributions.log_scale import LogTarget
+from dubiety.model.likelihoods import Likelihood, LikelihoodLike
+from dubiety.model.likelihoods.own import OwnLikelihood
 from dubiety.model.predictive import Predictive
-from dubiety.runtime import budget, randomness, storage
+from dubiety.model.priors import Prior
+from dubiety.runtime import storage
 from dubiety.runtime.files import PathLike
 from dubiety.tables.encode import Encoder
 
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU, "silu": nn.SiLU}
-
 
 @dataclass(frozen=True)
-class Task:
-    """The targets as `fit` takes them, and what they ask of the network."""
+class Targets:
+    """What an estimator remembers of its targets."""
 
-    y: np.ndarray
-    likelihood: Likelihood
-    outputs: int
-    state: dict[str, Any]  # what the estimator must remember of them; storable
+    names: list[str] | None = None
+    remarks: list[str] = field(default_factory=list)  # lines of the summary
+    range: list[float] | None = None
+    classes: list[Any] | None = None
+    dtype: str | None = None  # of the classes
+    # Set only in a model from format version 1, whose fit saw logs, or whose draws were narrowed.
+    logs: LogTarget | None = None
+    spread: float = 1.0
 
 
-class BayesianEstimator(BaseEstimator, ABC):
-    """A Bayesian dense network on a table.
-
+_FITTED = ("fitted_", "posterior_", "encoder_")
+_OPTIONS = """
     Args:
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
-        hidden: The width of each hidden layer; ``"auto"`` for those that suit the method; or
-            ``"evidence"`` to choose among several sizes.
+        hidden: The width of each hidden layer; ``"auto"`` for three of 30; or ``"evidence"`` to
+            choose among several sizes.
         effort: ``"quick"``, ``"default"`` or ``"thorough"``. With ``method="auto"``, the last
             also tries other inputs, activations and noise on held-out rows.
         random_state: The seed; `None` for a fresh one at each fit.
+        likelihood: ``"auto"``, or any name, object or function that `dubiety.fit` takes.
+        prior: ``"auto"``, or an object from `dubiety.priors`. The inputs are standardised.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"silu"``. ``"auto"`` is the first,
             unless a thorough fit finds the last better.
         progress: Whether to draw a bar. By default, on a terminal or in a notebook, if it is slow.
@@ -56,14 +65,19 @@ class BayesianEstimator(BaseEstimator, ABC):
     Attributes:
         posterior_: The `Posterior` over the network, whose inputs are the encoded columns.
         encoder_: How the columns are read.
-    """
+"""
+
+
+class BayesianEstimator(BaseEstimator, ABC):
+    """A Bayesian dense network on a table. Each subclass lists the options."""
 
     kinds: ClassVar[dict[str, type["BayesianEstimator"]]] = {}
     kind: ClassVar[str]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.kinds.setdefault(cls.kind, cls)
+        if cls.kinds.setdefault(cls.kind, cls) is cls:
+            cls.__doc__ = f"{cls.__doc__}{_OPTIONS}"
 
     def __init__(
         self,
@@ -72,6 +86,8 @@ class BayesianEstimator(BaseEstimator, ABC):
         effort: str = "default",
         random_state: Any = 0,
         *,
+        likelihood: LikelihoodLike = "auto",
+        prior: str | Prior = "auto",
         activation: str = "auto",
         progress: bool | None = None,
         device: str = "cpu",
@@ -80,71 +96,112 @@ class BayesianEstimator(BaseEstimator, ABC):
         self.hidden = hidden
         self.effort = effort
         self.random_state = random_state
+        self.likelihood = likelihood
+        self.prior = prior
         self.activation = activation
         self.progress = progress
         self.device = device
 
     @abstractmethod
-    def _task(self, y: np.ndarray, method: Method | None) -> Task: ...
-
-    def fit(self, X: Any, y: Any, *, checkpoint: PathLike | None = None) -> Self:
-        """Fit to a pandas or Polars frame, or an array. If that fails, an earlier fit is kept.
-
-        `checkpoint` is as for `dubiety.fit`.
-        """
-        frame, device = as_frame(X), as_device(self.device)
-        targets = as_targets(y, X)
-        if len(frame) == 1:
-            raise InputError("Only 1 sample was given; error bars need at least two rows.")
-        task = self._task(targets, fitting.resolve_method(self.method))
-        encoder = Encoder.of(frame)
-        x, seed = encoder.remember(frame), self._seed()
-        activation = "relu" if self.activation == "auto" else self.activation
-        hidden, notes = self._hidden(x, task, activation, seed)
-        widths = [encoder.width, *hidden, task.outputs]
-        options: dict[str, Any] = {"seed": seed, "progress": self.progress, "distributed": False}
-
-        def build(widths: list[int], activation: str) -> nn.Module:
-            return dense_network(widths, activation, seed).to(device)
-
-        posterior: Posterior
-        if (self.method, self.effort) == ("auto", "thorough") and thorough.suits(len(x), widths):
-            search = thorough.Search(
-                frame=frame,
-                encoder=encoder,
-                x=x,
-                y=task.y,
-                likelihood=task.likelihood,
-                widths=widths,
-                widen=isinstance(self.hidden, str) and self.hidden == "auto",
-                activation=None if self.activation == "auto" else activation,
-                build=build,
-                options=options,
-            )
-            design, widths, posterior = search.run(checkpoint)
-            encoder, activation = design.encoder, design.activation
-        else:
-            options |= {"method": self.method, "effort": self.effort, "checkpoint": checkpoint}
-            network = build(widths, activation)
-            posterior = fitting.fit(network, (x, task.y), task.likelihood, **options)
-        posterior.notes |= notes
-        names = validation.names_of(X)
-        self._adopt(
-            Fitted(encoder, names, frame.shape[1], widths, activation, task.state), posterior
-        )
-        return self
-
-    def predict_dist(self, X: Any) -> Predictive:
-        """The full predictive distribution, in float64 and the targets' own units."""
-        return self.predict_encoded(self.encode(X))
-
-    def predict_encoded(self, inputs: np.ndarray) -> Predictive:
-        """As `predict_dist`, for rows from `encode`."""
-        return self.posterior_.predictive(inputs, torch.float64).to("cpu")
+    def _targets(self, y: np.ndarray) -> tuple[Tensor, Targets]:
+        """`y` as the fit takes it."""
 
     @abstractmethod
-    def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> torch.Tensor:
-        """Draws ``(n, N, K)`` of noise-free targets or of probabilities, at rows from `encode`."""
+    def _likelihood(
+        self, rows: Data, method: Method | None, seed: int
+    ) -> tuple[Likelihood, list[str]]:
+        """The likelihood for these rows, and what the summary should say of it."""
+
+    def _fit(self, X: Any, y: Any, checkpoint: PathLike | None, **given: Any) -> Self:
+        """`given` has a `sample_weight`, and may have an `exposure` and `censored`."""
+        frame, device = as_frame(X), as_device(self.device)
+        method, prior = fitting.resolve_method(self.method), priors.resolve(self.prior)
+        values, fields = as_targets(y, X), _row_fields(X, len(frame), **given)
+        if "weight" in fields and not fields["weight"].all():
+            kept = fields["weight"].nonzero()[:, 0]
+            frame, values = frame.iloc[kept.numpy()], values[kept.numpy()]
+            fields = {name: column[kept] for name, column in fields.items()}
+        if len(frame) == 1:
+            raise InputError("Only 1 sample was given; error bars need at least two rows.")
+        numbers, targets = self._targets(values)
+        encoder, seed = Encoder.of(frame), self._seed()
+        rows = Data(torch.from_numpy(encoder.remember(frame)), numbers, None, **fields)
+        rows = (
+            rows if rows.weight is None else with_weights(replace(rows, weight=None), rows.weight)
+        )
+        likelihood, remarks = self._likelihood(rows, method, seed)
+        recipe = Recipe(encoder, likelihood, prior, device, seed, self.progress)
+        recipe, posterior = self._infer(recipe, frame, rows, method, checkpoint)
+        targets = replace(targets, names=column_names(y), remarks=[*remarks, *targets.remarks])
+        sizes = (frame.shape[1], recipe.widths(rows), recipe.activation)
+        fitted = Fitted(
+            recipe.encoder, validation.names_of(X), *sizes, targets, "exposure" in fields
+        )
+        self._adopt(fitted, posterior)
+        return self
+
+    def _infer(
+        self,
+        recipe: Recipe,
+        frame: pd.DataFrame,
+        rows: Data,
+        method: Method | None,
+        checkpoint: PathLike | None,
+    ) -> tuple[Recipe, Posterior]:
+        """Complete the `recipe` from the options, and follow it."""
+        hidden, notes = self.hidden if isinstance(self.hidden, str) else None, {}
+        if self.activation != "auto":
+            recipe = replace(recipe, activation=self.activation)
+        if hidden == "evidence":
+            recipe, notes["hidden"] = selection.by_evidence(recipe, rows, self.effort)
+        elif hidden != "auto":
+            recipe = replace(recipe, hidden=_widths(self.hidden))
+        elif method and method.most_hidden_layers:
+            recipe = replace(recipe, hidden=recipe.hidden[: method.most_hidden_layers])
+            notes["hidden"] = f"{len(recipe.hidden)} layer(s), the most that {method.name} takes"
+        posterior: Posterior
+        if (method, self.effort) == (None, "thorough") and thorough.suits(recipe, rows):
+            search = thorough.Search(
+                recipe, frame, rows, hidden == "auto", self.activation == "auto"
+            )
+            recipe, posterior = search.run(checkpoint)
+        else:
+            posterior = recipe.fit(
+                rows, method=self.method, effort=self.effort, checkpoint=checkpoint
+            )
+        posterior.notes |= notes
+        return recipe, posterior
+
+    def predict_dist(self, X: Any, *, exposure: Any = None) -> Predictive:
+        """The full predictive distribution, in float64 and the targets' own units.
+
+        A model that was fitted with an `exposure` needs one: for each row, or for all of them.
+        """
+        inputs = self.encode(X)
+        if np.ndim(exposure):
+            exposure = as_targets(exposure, X, "exposure")
+        return self.predict_encoded(inputs, exposure)
+
+    def predict_encoded(self, inputs: np.ndarray, exposure: Any = None) -> Predictive:
+        """As `predict_dist`, for rows from `encode`."""
+        fitted = self._fitted()
+        if fitted.exposure and exposure is None:
+            raise InputError("The model was fitted with an exposure, so it needs one to predict.")
+        if exposure is not None and not fitted.exposure:
+            raise InputError("The model was fitted without an exposure, so it cannot take one.")
+        predictive = self.posterior_.predictive(inputs, torch.float64).to("cpu")
+        predictive.names = fitted.targets.names
+        if exposure is None:
+            return predictive
+        each = exposure if np.ndim(exposure) else np.full(len(inputs), exposure)
+        return predictive.exposed(as_exposure(each, len(inputs)))
+
+    @abstractmethod
+    def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
+        """Draws ``(n, N, K)`` of the mean or of the probabilities, at rows from `encode`.
+
+        A mean is for one unit of any exposure.
+        """
 
     def encode(self, X: Any) -> np.ndarray:
         """The rows of `X` as the network of `posterior_` takes them."""
@@ -162,18 +219,41 @@ class BayesianEstimator(BaseEstimator, ABC):
     def summary(self) -> str:
         """What was fitted, and how each column was read."""
         fitted = self._fitted()
-        target = [f"target: {remark}" for remark in fitted.target.get("remarks", [])]
+        target = [f"target: {remark}" for remark in fitted.remarks]
         columns = [f"  {name}: {text}" for name, text in fitted.encoder.describe().items()]
         return "\n".join([self.posterior_.summary(), *target, "columns", *columns])
 
     def save(self, path: PathLike) -> None:
         """Write one file, which ``dubiety.load(path)`` reads."""
+        storage.write(path, self._saved())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The saved form, which names no private module and holds no training row."""
+        options = self.get_params(deep=False)
+        stored = {name: value for name, value in options.items() if storage.is_storable(value)}
+        state = {
+            name: value for name, value in vars(self).items() if name not in (*stored, *_FITTED)
+        }
+        saved = replace(self._saved(), parameters={}) if hasattr(self, "fitted_") else None
+        if saved and isinstance(saved.posterior.likelihood, OwnLikelihood):
+            state["_own"] = self.posterior_.predictor.likelihood
+        return state | {"_saved": storage.dumps((stored, saved))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        (stored, saved), own = storage.loads(*state.pop("_saved")), state.pop("_own", None)
+        self.__dict__.update(state | stored)
+        if saved:
+            self._adopt(saved.fitted, saved.onto(self.device, own))
+
+    def _saved(self) -> "SavedEstimator":
         fitted, parameters = self._fitted(), self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             parameters["random_state"] = None
+        if not isinstance(self.likelihood, str) and not storage.is_storable(self.likelihood):
+            del parameters["likelihood"]  # `load` is given it again
         del parameters["device"]  # the file may be opened where there is no such thing
-        saved = SavedEstimator(self.kind, parameters, fitted, SavedPosterior.of(self.posterior_))
-        storage.write(path, saved)
+        return SavedEstimator(self.kind, parameters, fitted, SavedPosterior.of(self.posterior_))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -193,24 +273,6 @@ class BayesianEstimator(BaseEstimator, ABC):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first.")
         return self.fitted_
 
-    def _hidden(
-        self, x: np.ndarray, task: Task, activation: str, seed: int
-    ) -> tuple[list[int], dict[str, str]]:
-        """The hidden widths, and what the summary should say of them."""
-        if isinstance(self.hidden, str) and self.hidden == "evidence":
-            build = partial(dense_network, activation=activation, seed=seed)
-            hidden, note = selection.by_evidence(
-                build, (x, task.y), task.likelihood, task.outputs, seed, self.effort, self.progress
-            )
-            return hidden, {"hidden": note}
-        if isinstance(self.hidden, str) and self.hidden == "auto":
-            method = fitting.resolve_method(self.method)
-            return [30, 30, 30][: method.most_hidden_layers if method else None], {}
-        widths: Any = self.hidden if np.ndim(self.hidden) else [self.hidden]
-        for width in widths:
-            require_count("Each width in hidden", width)
-        return [int(width) for width in widths], {}
-
     def _seed(self) -> int:
         state = self.random_state
         if isinstance(state, np.random.RandomState):
@@ -221,20 +283,26 @@ class BayesianEstimator(BaseEstimator, ABC):
         return int(state)
 
 
-def dense_network(widths: Sequence[int], activation: str, seed: int = 0) -> nn.Sequential:
-    """Linear layers between the given widths, initialised as torch would."""
-    if activation not in _ACTIVATIONS:
-        raise InputError(
-            f"activation must be one of auto, {', '.join(_ACTIVATIONS)}, not {activation!r}."
-        )
-    weights = sum(a * b for a, b in pairwise(widths))
-    budget.require(4 * weights, "The network", "Use narrower hidden layers.")
-    layers: list[nn.Module] = []
-    with randomness.global_seed(seed):
-        for inputs, units in pairwise(widths):
-            linear = nn.Linear(inputs, units, device="cpu", dtype=torch.float32)
-            layers += [linear, _ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers[:-1])
+def _row_fields(X: Any, rows: int, **given: Any) -> dict[str, Tensor]:
+    """The checked `weight`, `exposure` and `censored` of `Data`, where they are given."""
+    checks = {"sample_weight": as_weights, "exposure": as_exposure, "censored": as_censored}
+    fields = {
+        name.removeprefix("sample_"): checks[name](as_targets(values, X, name), rows)
+        for name, values in given.items()
+        if values is not None
+    }
+    if "censored" in fields and fields["censored"].all():
+        raise InputError("Every row is censored, so nothing bounds the target from above.")
+    if "censored" in fields and not fields["censored"].any():
+        del fields["censored"]
+    return fields
+
+
+def _widths(hidden: Any) -> tuple[int, ...]:
+    widths = hidden if np.ndim(hidden) else [hidden]
+    for width in widths:
+        require_count("Each width in hidden", width)
+    return tuple(map(int, widths))
 
 
 @dataclass(frozen=True)
@@ -246,7 +314,20 @@ class Fitted:
     columns: int
     widths: list[int]
     activation: str
-    target: dict[str, Any]
+    targets: Targets
+    exposure: bool
+
+    @property
+    def remarks(self) -> list[str]:
+        return self.targets.remarks
+
+    @property
+    def range(self) -> list[float] | None:
+        return self.targets.range
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return vars(self.targets)
 
 
 @dataclass(frozen=True)
@@ -259,9 +340,11 @@ class SavedEstimator:
     posterior: SavedPosterior
 
     def restore(self, device: str = "cpu", likelihood: Any = None) -> BayesianEstimator:
-        estimator = BayesianEstimator.kinds[self.kind](**self.parameters, device=device)
-        network = dense_network(self.fitted.widths, self.fitted.activation).to(as_device(device))
-        estimator._adopt(
-            self.fitted, storage.moved(self.posterior, device).onto(network, likelihood)
-        )
+        own = {} if likelihood is None else {"likelihood": likelihood}
+        estimator = BayesianEstimator.kinds[self.kind](**self.parameters | own, device=device)
+        estimator._adopt(self.fitted, self.onto(device, likelihood))
         return estimator
+
+    def onto(self, device: str, likelihood: Any) -> Posterior:
+        network = dense_network(self.fitted.widths, self.fitted.activation).to(as_device(device))
+        return storage.moved(self.posterior, device).onto(network, likelihood)

@@ -1,38 +1,55 @@
 """Classification on a table."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
+from dubiety.data import Data
 from dubiety.errors import InputError
-from dubiety.estimators.base import BayesianEstimator, Fitted, Task
-from dubiety.estimators.validation import as_refusals
-from dubiety.methods import MCLMC, Method
+from dubiety.estimators.base import BayesianEstimator, Fitted, Targets
+from dubiety.estimators.validation import as_refusals, as_targets
+from dubiety.inference.method import Method
+from dubiety.model import likelihoods
 from dubiety.model.distributions.observation import Choices
-from dubiety.model.likelihoods import Categorical
+from dubiety.model.likelihoods import Categorical, Likelihood, Ordinal
 from dubiety.model.predictive import Predictive
+from dubiety.runtime.files import PathLike
 
 MAX_CLASSES = 1000
-# The share of the draws' spread in log-odds that the default method keeps. The posterior of a
-# softmax network is underconfident on cleanly labelled data. On synthetic tables, small MNIST
-# digits and wine grades, this lowers log-loss by up to a third and never raises it by over 1%.
-_SPREAD = 0.75
 
 
 class BayesianClassifier(ClassifierMixin, BayesianEstimator):
-    """Predicts a class, with honest probabilities. Options are as for `BayesianEstimator`.
+    """Predicts a class, with honest probabilities.
+
+    The likelihood is categorical by default. ``"ordinal"`` takes the classes in sorted order.
 
     >>> x = np.linspace(-3, 3, 60)[:, None]
-    >>> model = BayesianClassifier().fit(x, np.where(x[:, 0] > 0, "warm", "cold"))
+    >>> model = dubiety.BayesianClassifier().fit(x, np.where(x[:, 0] > 0, "warm", "cold"))
     >>> model.predict([[-2], [2]]).tolist()
     ['cold', 'warm']
     """
 
+    __module__ = "dubiety"  # for pickles
     kind = "classifier"
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, checkpoint: PathLike | None = None
+    ) -> Self:
+        """Fit to a pandas or Polars frame, or an array. If that fails, an earlier fit is kept.
+
+        Args:
+            X: The inputs.
+            y: A label for each row.
+            sample_weight: Relative weights. Multiplying them all changes nothing; zero drops a row.
+            checkpoint: As for `dubiety.fit`.
+        """
+        return self._fit(X, y, checkpoint, sample_weight=sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class."""
@@ -43,35 +60,54 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         """The probability of each of `classes_`."""
         return self.predict_dist(X).probs.numpy()
 
-    def predict_encoded(self, inputs: np.ndarray) -> Predictive:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of `y` that is the most probable class."""
+        weight = None if sample_weight is None else as_targets(sample_weight, X, "sample_weight")
+        return float(accuracy_score(as_targets(y, X), self.predict(X), sample_weight=weight))
+
+    def predict_encoded(self, inputs: np.ndarray, exposure: Any = None) -> Predictive:
         """The predictive distribution. Its `log_prob` takes labels, as `fit` did."""
-        predictive = super().predict_encoded(inputs).through(self._narrowed)
-        predictive.classes = self.classes_.tolist()
+        predictive = super().predict_encoded(inputs, exposure).through(self._choices)
+        predictive.classes, predictive.binary = self.classes_.tolist(), False
         return predictive
 
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
+        if type(self.posterior_.predictor.likelihood) is not Categorical:
+            return self.predict_encoded(inputs).sample_means(n, seed)
         logits = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
-        return self._narrowed(Choices(logits.log_softmax(-1))).log_probs.exp()
+        return self._choices(Choices(logits.log_softmax(-1))).log_probs.exp()
 
-    def _narrowed(self, family: Choices) -> Choices:
-        if (spread := self.fitted_.target["spread"]) == 1:
-            return family
-        return Choices(family.log_probs.mean(0).lerp(family.log_probs, spread).log_softmax(-1))
+    def _choices(self, family: Any) -> Choices:
+        log_probs, spread = family.log_probs, self.fitted_.targets.spread
+        if spread != 1:
+            log_probs = log_probs.mean(0).lerp(log_probs, spread).log_softmax(-1)
+        return Choices(log_probs)
 
-    def _task(self, y: np.ndarray, method: Method | None) -> Task:
+    def _targets(self, y: np.ndarray) -> tuple[Tensor, Targets]:
         with as_refusals():
             y = column_or_1d(y, warn=True)
             check_classification_targets(y)
             classes, numbers = np.unique(y, return_inverse=True)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise InputError(f"y has {len(classes):,} class(es); it needs 2 to {MAX_CLASSES:,}.")
-        state = {"classes": classes.tolist(), "dtype": classes.dtype.str}
-        return Task(numbers, Categorical(), len(classes), state)
+        return torch.from_numpy(numbers), Targets(classes=classes.tolist(), dtype=classes.dtype.str)
+
+    def _likelihood(
+        self, rows: Data, method: Method | None, seed: int
+    ) -> tuple[Likelihood, list[str]]:
+        likelihood = (
+            Categorical() if self.likelihood == "auto" else likelihoods.resolve(self.likelihood)
+        )
+        if not (likelihood.has_classes or isinstance(likelihood, Ordinal)):
+            raise InputError(
+                f"The {likelihood.name} likelihood is for BayesianRegressor. Classes take "
+                "categorical, bernoulli or ordinal."
+            )
+        return likelihood, []
 
     def _adopt(self, fitted: Fitted, posterior: Any) -> None:
-        # Settled once, and saved with the fit.
-        fitted.target.setdefault(
-            "spread", _SPREAD if posterior.notes["method"] == MCLMC.name else 1
-        )
         super()._adopt(fitted, posterior)
-        self.classes_ = np.array(fitted.target["classes"], fitted.target["dtype"])
+        self.classes_ = np.array(fitted.targets.classes, fitted.targets.dtype)
+
+
+__test__ = {"BayesianClassifier": BayesianClassifier.__doc__}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dubiety import fitting
+from dubiety.data import Data
+from dubiety.estimators.recipe import Recipe
 from dubiety.inference.samples import Samples
-from dubiety.model.likelihoods import Continuous, Likelihood
 from dubiety.model.priors import Hierarchical, Prior
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.model.standardisation import Affine, Units
@@ -34,14 +34,7 @@ class Design:
     activation: str
     whitened: bool
 
-    def fit(
-        self,
-        network: nn.Module,
-        x: np.ndarray,
-        y: np.ndarray,
-        likelihood: Likelihood,
-        **options: Any,
-    ) -> Samples:
+    def fit(self, recipe: Recipe, x: np.ndarray, y: np.ndarray, **options: Any) -> Samples:
         """`fitting.fit` in this design's coordinates. The result takes rows from `encoder`."""
         inputs, groups = self._standardising(torch.from_numpy(x))
         inner = (torch.from_numpy(x) - inputs.shift.float()).div_(inputs.scale.float())
@@ -49,11 +42,10 @@ class Design:
         whitener = _whitener(inner[:, numbers])
         inner[:, numbers] = inner[:, numbers] @ whitener
         values, targets = torch.tensor(y), None
-        if isinstance(likelihood, Continuous):
+        if recipe.likelihood.outputs_are_means:
             targets = Affine.standardising(values, centre=True)
             values = targets.inward(values)
-        prior = _SharedScales(groups)
-        posterior = fitting.fit(network, (inner, values), likelihood, prior=prior, **options)
+        posterior = replace(recipe, prior=_SharedScales(groups)).fit(Data(inner, values), **options)
         assert isinstance(posterior, Samples)
         first = next(iter(posterior.predictor.network.layout))
         weights = posterior.states[..., first.span].unflatten(-1, first.shape)

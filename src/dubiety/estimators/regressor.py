@@ -1,70 +1,144 @@
 """Regression on a table."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import check_array
 from torch import Tensor
 
-from dubiety.estimators.base import BayesianEstimator, Task
-from dubiety.estimators.target_transform import TransformedTarget
-from dubiety.estimators.validation import as_refusals
-from dubiety.methods import Method
-from dubiety.model.likelihoods import Gaussian, Heteroscedastic, StudentT
+from dubiety.data import Data, checked
+from dubiety.errors import InputError
+from dubiety.estimators import shape
+from dubiety.estimators.base import BayesianEstimator, Targets
+from dubiety.estimators.networks import cross_fitted
+from dubiety.estimators.validation import as_refusals, as_targets
+from dubiety.inference.method import Method
+from dubiety.model import likelihoods
+from dubiety.model.likelihoods import Gaussian, Likelihood
 from dubiety.model.predictive import Predictive
+from dubiety.runtime.files import PathLike
 
-_NOISE = {
-    "gaussian": Gaussian(),
-    "heteroscedastic": Heteroscedastic(),
-    "robust": StudentT(heteroscedastic=True),
-}
+# One or two targets are wild if they lie this many times as far out as any other.
+_WILD, _MOST_WILD, _FEWEST_OTHERS = 100.0, 2, 20
 
 
 class BayesianRegressor(RegressorMixin, BayesianEstimator):
-    """Predicts one or several numbers, with error bars. Options are as for `BayesianEstimator`.
+    """Predicts one or several numbers, with error bars.
+
+    By default it learns each target's shape: skew, several humps, bounds, whole numbers, and
+    masses such as one at zero.
 
     >>> x = np.linspace(0, 6, 200)[:, None]
     >>> y = 50 + 10 * np.sin(x[:, 0]) + np.random.default_rng(0).normal(size=200)
-    >>> mean, std = BayesianRegressor().fit(x, y).predict([[np.pi / 2]], return_std=True)
+    >>> mean, std = dubiety.BayesianRegressor().fit(x, y).predict([[np.pi / 2]], return_std=True)
     >>> round(mean.item()), round(std.item())
     (60, 1)
     """
 
+    __module__ = "dubiety"  # for pickles
     kind = "regressor"
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        exposure: Any = None,
+        censored: Any = None,
+        checkpoint: PathLike | None = None,
+    ) -> Self:
+        """Fit to a pandas or Polars frame, or an array. If that fails, an earlier fit is kept.
+
+        Args:
+            X: The inputs.
+            y: A target, or a row of them, for each row.
+            sample_weight: Relative weights. Multiplying them all changes nothing; zero drops a row.
+            exposure: What each row's expected target is proportional to, such as years insured.
+            censored: True where the real target is at least the one given.
+            checkpoint: As for `dubiety.fit`.
+        """
+        given = {"sample_weight": sample_weight, "exposure": exposure, "censored": censored}
+        return self._fit(X, y, checkpoint, **given)
+
+    def predict(self, X: Any, return_std: bool = False, *, exposure: Any = None) -> Any:
         """The mean and, with `return_std`, the standard deviation of a new observation."""
-        predictive = self.predict_dist(X)
+        predictive = self.predict_dist(X, exposure=exposure)
         mean = predictive.mean.numpy()
         return (mean, predictive.std.numpy()) if return_std else mean
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+    def predict_interval(
+        self, X: Any, level: float = 0.9, *, exposure: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The central interval, as (lower, upper), that holds a new observation with `level`."""
-        lower, upper = self.predict_dist(X).interval(level)
+        lower, upper = self.predict_dist(X, exposure=exposure).interval(level)
         return lower.numpy(), upper.numpy()
 
-    def predict_encoded(self, inputs: np.ndarray) -> Predictive:
-        predictive, logs = super().predict_encoded(inputs), self.fitted_.target["logs"]
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
+        """The share of the variance of `y` that the mean explains."""
+        predictive = self.predict_dist(X, exposure=exposure)
+        actual = predictive.targets(as_targets(predictive.by_name(y), X)).numpy()
+        weight = None if sample_weight is None else as_targets(sample_weight, X, "sample_weight")
+        mean = predictive.mean.numpy().reshape(actual.shape)
+        return float(r2_score(actual, mean, sample_weight=weight))
+
+    def predict_encoded(self, inputs: np.ndarray, exposure: Any = None) -> Predictive:
+        predictive, logs = super().predict_encoded(inputs, exposure), self.fitted_.targets.logs
         return predictive.through(logs.family) if logs else predictive
 
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
-        drawn = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
-        drawn, logs = drawn.reshape(n, len(inputs), -1), self.fitted_.target["logs"]
-        return logs.outward(drawn) if logs else drawn
+        fitted = self._fitted()
+        if self.posterior_.predictor.likelihood.outputs_are_means:
+            drawn = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
+            drawn, logs = drawn.reshape(n, len(inputs), -1), fitted.targets.logs
+            return logs.outward(drawn) if logs else drawn
+        return self.predict_encoded(inputs, 1.0 if fitted.exposure else None).sample_means(n, seed)
 
-    def _task(self, y: np.ndarray, method: Method | None) -> Task:
+    def _targets(self, y: np.ndarray) -> tuple[Tensor, Targets]:
         with as_refusals():
             y = check_array(y, dtype=float, ensure_2d=False, ensure_all_finite=False)
-        noise = "robust" if not method or method.takes(_NOISE["robust"]) else "gaussian"
-        target = TransformedTarget.of(y)
-        # Heavy tails would fit a spike to the zeros, and call every other row an outlier.
-        spikes = target.logs is not None and (y == 0).mean() > 0.1
-        likelihood = _NOISE["heteroscedastic" if spikes and noise == "robust" else noise]
-        state = {"logs": target.logs, "remarks": target.remarks, "range": target.range}
-        return Task(target.values, likelihood, y[0].size * (1 + likelihood.varies), state)
+        values, remarks = checked(y, "y"), []
+        span = [float(values.min()), float(values.max())]
+        if self.likelihood == "auto":
+            wild = [value for column in values.view(len(y), -1).T for value in _pull_in(column)]
+            if wild:
+                remarks.append(f"{len(wild)} wild value(s), such as {wild[0]:g}, pulled in")
+        return values, Targets(remarks=remarks, range=span)
+
+    def _likelihood(
+        self, rows: Data, method: Method | None, seed: int
+    ) -> tuple[Likelihood, list[str]]:
+        if self.likelihood != "auto":
+            likelihood = likelihoods.resolve(self.likelihood)
+            if likelihood.has_classes:
+                raise InputError(f"The {likelihood.name} likelihood is for BayesianClassifier.")
+            return likelihood, []
+        if method and not method.takes(shape.SIMPLEST):
+            return Gaussian(), [f"constant normal noise, since {method.name} takes no other"]
+        likelihood = shape.choose(rows, partial(cross_fitted, seed=seed), seed)
+        return likelihood, [shape.describe(likelihood)]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _pull_in(y: Tensor) -> list[float]:
+    """Move any wild values, which are likelier slips than outcomes, near the rest. Returns them."""
+    if len(y) < _FEWEST_OTHERS + _MOST_WILD:
+        return []
+    centre = y.median()
+    distances, rows = (y - centre).abs().topk(_MOST_WILD + 1)
+    if (y != centre).sum() < _FEWEST_OTHERS:  # nearly all are one value, so the rest are the signal
+        return []
+    rows = rows[distances > _WILD * distances[-1]]
+    wild = y[rows].tolist()
+    y[rows] = centre + (y[rows] - centre).sign() * 2 * distances[-1]
+    return wild
+
+
+__test__ = {"BayesianRegressor": BayesianRegressor.__doc__}

@@ -4,29 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
-from torch import Tensor
 
-from dubiety.model.distributions.log_scale import LogScale, tamed_exp
-from dubiety.model.distributions.observation import LocationScale
+from dubiety.model.distributions.log_scale import LogTarget
 
 # A log-normal target is this skewed when its 90% range spans a factor of about 3.6.
 _SKEWNESS = 1.3
 # Widths of the central 90% range: a target is wild this far outside it, and is moved to here.
 _WILD, _TAMED = 100.0, 10.0
-
-
-@dataclass(frozen=True)
-class LogTarget:
-    """The fit sees ``log(y + shift)``. Each field has a value for each target."""
-
-    shift: list[float]  # zero, unless the target itself can be zero
-    ceiling: list[float]
-
-    def family(self, base: LocationScale) -> LogScale:
-        return LogScale(base, base.loc.new_tensor(self.shift), base.loc.new_tensor(self.ceiling))
-
-    def outward(self, z: Tensor) -> Tensor:
-        return (tamed_exp(z, z.new_tensor(self.ceiling)) - z.new_tensor(self.shift)).clamp(min=0)
 
 
 @dataclass(frozen=True)

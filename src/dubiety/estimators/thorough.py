@@ -1,7 +1,6 @@
 """The thorough effort: short trials on held-out rows choose a design, which then gets all rows."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -10,12 +9,15 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import stats
-from torch import Tensor, nn
+from torch import Tensor
 
+from dubiety.data import Data
 from dubiety.estimators.design import Design
+from dubiety.estimators.recipe import Recipe
+from dubiety.estimators.shape import SIMPLEST
 from dubiety.fitting import SAMPLING_WORK
 from dubiety.inference.samples import Samples
-from dubiety.model.likelihoods import Continuous, Likelihood
+from dubiety.model.priors import Hierarchical
 from dubiety.runtime.files import PathLike
 from dubiety.sampling.blend import Blend
 from dubiety.sampling.mclmc import usual_steps
@@ -34,28 +36,47 @@ def _size(widths: list[int]) -> int:
     return sum((inputs + 1) * units for inputs, units in pairwise(widths))
 
 
-def suits(rows: int, widths: list[int]) -> bool:
-    """Whether a table is large enough for trials, and small enough for steps on all rows."""
-    return rows >= _LEAST_ROWS and rows * _size(widths) <= SAMPLING_WORK
+def suits(recipe: Recipe, rows: Data) -> bool:
+    """Whether a table is large enough for trials, and small enough for steps on all rows.
+
+    The designs bring their own prior, and their scores count each row once, as it stands.
+    """
+    plain = recipe.prior == Hierarchical() and rows.weight is rows.exposure is rows.censored is None
+    return (
+        plain
+        and len(rows) >= _LEAST_ROWS
+        and len(rows) * _size(recipe.widths(rows)) <= SAMPLING_WORK
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Search:
-    """A table and its targets, and what the user has settled."""
+    """A table, and the `recipe` that the default effort would follow."""
 
+    recipe: Recipe
     frame: pd.DataFrame
-    encoder: Encoder
-    x: np.ndarray
-    y: np.ndarray
-    likelihood: Likelihood
-    widths: list[int]  # of the network that the default effort would fit
-    widen: bool  # whether its hidden layers may grow with the rows
-    activation: str | None
-    build: Callable[[list[int], str], nn.Module]
-    options: dict[str, Any]  # for `fitting.fit`
+    rows: Data
+    widen: bool  # whether the hidden layers may grow with the rows
+    any_activation: bool
 
-    def run(self, checkpoint: PathLike | None) -> tuple[Design, list[int], Samples]:
-        """The chosen design, the network's widths, and the posterior."""
+    @property
+    def encoder(self) -> Encoder:
+        return self.recipe.encoder
+
+    @property
+    def x(self) -> np.ndarray:
+        return np.asarray(self.rows.x)
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.rows.y.numpy()
+
+    @property
+    def widths(self) -> list[int]:
+        return self.recipe.widths(self.rows)
+
+    def run(self, checkpoint: PathLike | None) -> tuple[Recipe, Samples]:
+        """The chosen recipe, and the posterior."""
         design, level, note = self._choose()
         (*hidden, outputs), growth = self.widths[1:], 1.0
         if self.widen:  # beyond some ten thousand rows, the usual network underfits
@@ -74,16 +95,18 @@ class Search:
         x = self.x if design.encoder is self.encoder else design.encoder.remember(self.frame)
         posterior = self._fit(design, widths, x, self.y, method=method, checkpoint=checkpoint)
         posterior.notes["design"] = note
-        return design, widths, posterior
+        return self._recipe(design, widths), posterior
 
     def _choose(self) -> tuple[Design, bool, str]:
         """The design, whether half the chains should have constant noise, and the reason."""
-        order = np.random.default_rng(self.options["seed"]).permutation(len(self.y))[:_TRIAL_ROWS]
+        order = np.random.default_rng(self.recipe.seed).permutation(len(self.y))[:_TRIAL_ROWS]
         held, kept = np.split(order, [len(order) // 5])
         # Whitening needs a sound estimate of the correlations.
         whitened = len(self.encoder.numbers) <= min(_MOST_WHITENED, len(kept) / 5)
-        plain = Design("plain", self.encoder, self.activation or "relu", False)
-        smooth = Design("smooth", self.encoder, self.activation or "silu", whitened)
+        plain = Design("plain", self.encoder, self.recipe.activation, False)
+        smooth = Design(
+            "smooth", self.encoder, "silu" if self.any_activation else plain.activation, whitened
+        )
         trials = [(d, self._trial(d, self.x[kept], self.y[kept])) for d in (plain, smooth)]
         fine = self._fine_columns(trials[1][1], kept)
         knotted = Design("knotted", self._knotted(fine), plain.activation, whitened)
@@ -108,7 +131,7 @@ class Search:
 
     def _trial(self, design: Design, x: np.ndarray, y: np.ndarray) -> Samples:
         widths = [design.encoder.width, *self.widths[1:]]
-        level = 2 * isinstance(self.likelihood, Continuous)
+        level = 2 if self.recipe.likelihood == SIMPLEST else 0
         steps, start = max(256, self._steps(widths, 0.25)), 1.0
         if _size(widths) > len(y):  # training would overfit, which a short run cannot forget
             steps, start = 2 * steps, 0.2
@@ -120,8 +143,13 @@ class Search:
     def _fit(
         self, design: Design, widths: list[int], x: np.ndarray, y: np.ndarray, **options: Any
     ) -> Samples:
-        network = self.build(widths, design.activation)
-        return design.fit(network, x, y, self.likelihood, **self.options, **options)
+        return design.fit(self._recipe(design, widths), x, y, **options)
+
+    def _recipe(self, design: Design, widths: list[int]) -> Recipe:
+        hidden = tuple(widths[1:-1])
+        return replace(
+            self.recipe, encoder=design.encoder, hidden=hidden, activation=design.activation
+        )
 
     def _steps(self, widths: list[int], effort: float) -> int:
         """`effort` times the default's steps, and fewer for a larger network than the default's."""
@@ -133,7 +161,8 @@ class Search:
         """The numbers along which neighbouring rows share their errors: detail that was missed."""
         predictive = posterior.predict(self.x[rows]).to("cpu")
         if predictive.is_classification:
-            errors = np.eye(self.widths[-1])[self.y[rows]] - predictive.probs.numpy()
+            probs, labels = predictive.probs.numpy().reshape(len(rows), -1), self.y[rows, None]
+            errors = (labels if predictive.binary else labels == np.arange(probs.shape[1])) - probs
         else:
             errors = (self.y[rows] - predictive.mean.numpy()).reshape(len(rows), -1)
             errors = stats.rankdata(errors, axis=0) - (len(rows) + 1) / 2

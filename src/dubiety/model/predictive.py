@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.data import as_tensor, checked
+from dubiety.data import as_tensor, checked, column_names
 from dubiety.errors import InputError, NumericalError, UndefinedError, require_count
 from dubiety.model.distributions.observation import Choices, Numeric, Observation
 from dubiety.model.likelihoods.base import require_whole
-from dubiety.runtime import budget
+from dubiety.runtime import budget, randomness
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Predictive:
         self.binary = binary  # `probs` is then the probability of a 1 alone
         self._home: torch.device | None = None  # where results go, if not where they are made
         self.classes = classes  # labels, which `log_prob` then takes in place of numbers
+        self.names: list[str] | None = None  # of the targets, by which a frame of them is read
         size = min(blocks.most_rows, budget.BLOCK_BYTES // blocks.bytes_per_row)
         self._spans = list(budget.spans(blocks.rows, size))
         keep = blocks.rows * blocks.bytes_per_row <= budget.CACHE_BYTES
@@ -146,7 +147,7 @@ class Predictive:
 
     def cdf(self, y: Any) -> Tensor:
         """The probability of an observation at or below `y`: targets, or one threshold."""
-        values = as_tensor(y, "y")
+        values = as_tensor(self.by_name(y), "y")
         targets = self._targets(values.expand(self.shape) if values.ndim == 0 else values)
         return self._numeric("cdf", lambda family, rows: family.pooled_cdf(targets[rows]))
 
@@ -194,6 +195,24 @@ class Predictive:
         dtype = torch.long if self.is_classification else self.dtype
         return found.movedim(1, 0).reshape(n, *self.shape).to(self._home or self._device, dtype)
 
+    def sample_means(self, n: int, seed: int = 0) -> Tensor:
+        """`n` draws ``(n, N, K)`` of the mean or the probabilities. Rows share each draw."""
+
+        def means(family: Any, _: slice) -> Tensor:
+            each = family.log_probs.exp().flatten(2) if self.is_classification else family.mean
+            order = torch.randperm(len(each), generator=randomness.seeded(seed))
+            return each[order.repeat(-(-n // len(each)))[:n]].movedim(0, 1)
+
+        return self.map("The mean", means).movedim(1, 0)
+
+    def by_name(self, y: Any) -> Any:
+        """`y` with its columns in the fit's order, if both have names."""
+        if not (self.names and (given := column_names(y))) or len(given) == len(self.names) == 1:
+            return y
+        if absent := [repr(name) for name in self.names if name not in given]:
+            raise InputError(f"y lacks targets that the fit had: {', '.join(absent)}.")
+        return y[self.names]
+
     def targets(self, y: Any) -> Tensor:
         """`y` as checked numbers ``(N, T)`` in float64. Nothing broadcasts."""
         return self._targets(y).to(self._home)
@@ -205,7 +224,7 @@ class Predictive:
             if unknown := [label for label in labels if label not in numbers]:
                 raise InputError(f"y holds the class {unknown[0]!r}, which the fit did not see.")
             y = [numbers[label] for label in labels]
-        values = checked(y, "y")
+        values = checked(self.by_name(y), "y")
         if len(values) != len(self) or [n for n in values.shape if n != 1] != [
             n for n in self.shape if n != 1
         ]:

@@ -137,3 +137,20 @@ def tamed_exp(z: Tensor, knee: Tensor) -> Tensor:
     """``exp(z)`` up to `knee`, and a square root with the same slope beyond."""
     held = z.minimum(knee)
     return held.exp() * (z - held).mul_(2).add_(1).sqrt_()
+
+
+@dataclass(frozen=True)
+class LogTarget:
+    """The fit sees ``log(y + shift)``. Each field has a value for each target."""
+
+    shift: list[float]  # zero, unless the target itself can be zero
+    ceiling: list[float]
+    margin: tuple[float, float] = (1.0, 3.0)
+
+    def family(self, base: LocationScale) -> LogScale:
+        return LogScale(
+            base, base.loc.new_tensor(self.shift), base.loc.new_tensor(self.ceiling), self.margin
+        )
+
+    def outward(self, z: Tensor) -> Tensor:
+        return (tamed_exp(z, z.new_tensor(self.ceiling)) - z.new_tensor(self.shift)).clamp(min=0)

@@ -119,7 +119,7 @@ class Continuous(Likelihood):
         floor = y.new_tensor([_floor(column) if guarded else 0 for column in y.T])
         if len(priors) < 2 and (offset == offset[0]).all() and not floor.any():
             offset, floor, unit = offset[:1], floor[:1], unit[:1]  # for any number of outputs
-        swing = _SWING if self.varies else 0.0
+        swing = self.scales.swing if self.scales else _SWING if self.varies else 0.0
         return replace(self, scales=NoiseScales(offset.to(y), floor, unit, mean, std**-2, swing))
 
     def outputs(self, y: Tensor) -> int:

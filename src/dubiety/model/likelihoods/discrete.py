@@ -34,6 +34,9 @@ class Categorical(Likelihood):
         if self.axis not in (None, 1, -1):
             raise InputError(f"axis must be 1 or -1, not {self.axis!r}.")
 
+    def outputs(self, y: Tensor) -> int:
+        return int(y.max()) + 1
+
     def by_position(self, f: Tensor) -> Tensor:
         """A view ``(..., positions, classes)`` of outputs ``(..., O)``."""
         if self.classes and self.axis == 1:

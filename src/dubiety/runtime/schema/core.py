@@ -8,7 +8,18 @@ TAGS = {
     "likelihood.own": "model.likelihoods.own:OwnLikelihood",
     "estimator": "estimators.base:SavedEstimator",
     "estimator.fitted": "estimators.base:Fitted",
-    "estimator.log_target": "estimators.target_transform:LogTarget",
+    "estimator.log_target": "model.distributions.log_scale:LogTarget",
+    "estimator.targets": "estimators.base:Targets",
+    "likelihood.mixture": "model.likelihoods.mixture:Mixture",
+    "likelihood.separate": "model.likelihoods.separate:Separate",
+    "likelihood.support": "model.distributions.support:Support",
+    "likelihood.transform": "model.distributions.transform:Transform",
+    "prior.cauchy": "model.priors.heavy:Cauchy",
+    "prior.flat": "model.priors.base:Flat",
+    "prior.hierarchical": "model.priors.hierarchical:Hierarchical",
+    "prior.normal": "model.priors.base:Normal",
+    "prior.scale_mixture": "model.priors.scale_mixture:ScaleMixture",
+    "prior.student_t": "model.priors.heavy:StudentT",
     "units.affine": "model.standardisation:Affine",
     "units": "model.standardisation:Units",
     "likelihood.noise_scales": "model.likelihoods.continuous:NoiseScales",
@@ -26,17 +37,27 @@ TAGS = {
 def _continuous(tag: str) -> Step:
     def step(fields: dict[str, Any]) -> Node:
         scales, constant = fields.pop("_calibration"), fields.pop("_level")
-        if constant or not (tag == "likelihood.heteroscedastic" or fields.get("heteroscedastic")):
+        if scales and (
+            constant or not (tag == "likelihood.heteroscedastic" or fields.get("heteroscedastic"))
+        ):
             scales.fields["swing"] = 0.0
         return Node(tag, fields | {"scales": scales})
 
     return step
 
 
+def _fitted(fields: dict[str, Any]) -> Node:
+    absent = dict.fromkeys(["names", "range", "classes", "dtype", "logs"])
+    targets = Node(
+        "estimator.targets", absent | {"remarks": [], "spread": 1.0} | fields.pop("target")
+    )
+    return Node("estimator.fitted", fields | {"targets": targets, "exposure": False})
+
+
 FROM_VERSION_1: dict[str, Step] = {
     "SavedEstimator": to("estimator"),
-    "Fitted": to("estimator.fitted"),
-    "LogTarget": to("estimator.log_target"),
+    "Fitted": _fitted,
+    "LogTarget": to("estimator.log_target", margin=(1.0, 3.0)),
     "Affine": to("units.affine"),
     "Units": to("units"),
     "Calibration": to("likelihood.noise_scales", swing=2.0),
