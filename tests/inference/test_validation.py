@@ -77,6 +77,8 @@ def test_validation_columns_are_matched_by_name_and_scored_in_the_users_units():
     )
     p = posterior.predict(new)
     assert p.std.mean() == pytest.approx(200, rel=0.1)
-    assert posterior.validation_loss["posterior"] == pytest.approx(-p.log_prob(y).mean(), 1e-4)
+    assert posterior.validation_loss["posterior"] == pytest.approx(
+        -p.log_prob(y).mean().item(), 1e-4
+    )
     with pytest.raises(dubiety.DubietyError, match=r"In validation.*'b'"):
         dubiety.fit(nn.Linear(2, 1), table(20, 0.1), "gaussian", validation=(new[["a"]], y))
