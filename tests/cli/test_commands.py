@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -177,10 +178,11 @@ def test_batches_give_one_result_and_one_reading(run, table, tmp_path, monkeypat
     run(FIT + "height" + QUICK)
     whole = run("predict model.dub trees.csv")[1]
     monkeypatch.setattr(read, "_BATCH_CELLS", 10)
+    monkeypatch.setattr(read, "LEAST_ROWS", 3)
     assert run("predict model.dub trees.csv")[1] == whole
     lines = [f"1,oak,01/{day:02}/2024\n" for day in range(1, 20)]
     (tmp_path / "new.csv").write_text("size,kind,day\n" + "".join(lines))
-    assert "row 13 has '01/13/2024'" in run("predict model.dub new.csv -o out.csv")[2]
+    assert "'01/13/2024' in row 13" in run("predict model.dub new.csv -o out.csv")[2]
     assert not (tmp_path / "out.csv").exists()
 
 
@@ -243,3 +245,55 @@ def test_columns_with_a_role_are_read_for_the_rows_with_a_target(tmp_path):
     }
     model = inputs.new_model(data, {"method": "map", "effort": "quick"}).fit(data.X, data.y)
     assert list(inputs.for_model(path, model, {}).roles) == ["weight", "censored"]
+
+
+def test_every_command_names_the_columns_that_are_left_out(run, table):
+    options = " --target height --effort quick"
+    for line in [
+        "fit trees.csv -o model.dub --method laplace --hidden 2" + options,
+        "predict model.dub trees.csv",
+        "suggest model.dub trees.csv",
+        "evaluate model.dub trees.csv --folds 2",
+        "evaluate trees.csv --folds 2 --method map" + options,
+        "compare trees.csv --hidden none --hidden 2" + options,
+    ]:
+        code, _, err = run(line)
+        assert (code, err.count("Left out 'tag'")) == (0, 1), line
+
+
+def test_a_target_is_read_as_the_models_own_was(run, table, tmp_path):
+    def priced(name, spell):
+        table.assign(height=[spell(v) for v in table["height"]]).to_csv(
+            tmp_path / name, index=False
+        )
+        return tmp_path / name
+
+    priced("trees.csv", "${}K".format)
+    run(FIT + "height" + QUICK)
+    model = inputs.load_model(tmp_path / "model.dub", {})
+    later = inputs.for_model(priced("new.csv", lambda v: f"${v / 1000:.4f}M"), model, {})
+    np.testing.assert_allclose(later.y, 1000 * table["height"])
+    priced("new.csv", "€{}K".format)
+    assert "should hold numbers in $" in run("evaluate model.dub new.csv")[2]
+
+
+def test_a_code_in_the_target_can_be_kept(run, table, tmp_path):
+    table.assign(height=table["height"].mask(table.index < 5, -99.99)).to_csv(
+        tmp_path / "trees.csv", index=False
+    )
+    code, _, err = run(FIT + "height" + QUICK)
+    assert (code, "--missing -99.99" in err, "--keep -99.99" in err) == (1, True, True)
+    assert json.loads(run(FIT + "height --keep -99.99 --json" + QUICK)[1])["rows"] == 80
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_one_line(run, table, tmp_path, monkeypatch):
+    run(FIT + "height" + QUICK)
+    (tmp_path / "full.parquet").symlink_to("/dev/full")
+    results = [run(f"predict model.dub trees.csv -o {n}") for n in ("/dev/full", "full.parquet")]
+    for line in ("predict model.dub trees.csv", FIT + "height --json" + QUICK):
+        with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", full)
+            results.append(run(line))
+    for code, _, err in results:
+        assert (code, err.count("\n"), "No space left" in err) == (1, 1, True)

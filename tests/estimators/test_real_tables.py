@@ -3,14 +3,18 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 from support import BRIEF
 
 import dubiety
 from dubiety import BayesianClassifier, BayesianRegressor, DubietyError, metrics
 from dubiety.analysis import cross_validation, inspection
+from dubiety.estimators import validation
 from dubiety.estimators.target_transform import TransformedTarget
+from dubiety.tables import TableWarning, as_table, read_table
 from dubiety.tables.encode import Encoder
+
+pytestmark = pytest.mark.filterwarnings("ignore::dubiety.tables.TableWarning")
 
 
 def brief(kind=BayesianRegressor):
@@ -182,3 +186,63 @@ def test_a_class_seen_once_is_never_held_out():
     x = np.arange(23.0)[:, None]
     found = cross_validation.cross_validate(BayesianClassifier("map", 2, "quick"), x, y, folds=1)
     assert found.scores()["no inputs"]["accuracy"] == (found.y == "a").mean()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [2019, 2020, 2021],
+        [0, 1, 2],
+        [2, 0, 1],
+        [0, 2, 5],
+        ["a", 7, 0.5],
+        pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", "")]),
+        pd.date_range("2024-01-01", periods=3),
+    ],
+    ids=str,
+)
+def test_any_names_are_matched_by_name(names):
+    values = np.random.default_rng(0).normal(size=(20, 3))
+    frame = pd.DataFrame(values, columns=names)
+    fitted = BayesianRegressor("map", [], "quick").fit(frame, values[:, 0])
+    for later in (frame.iloc[:, [1, 2, 0]], frame.iloc[:, ::-1], values, sparse.csr_array(values)):
+        np.testing.assert_array_equal(fitted.encode(later), fitted.encode(frame))
+
+
+def test_a_series_is_matched_to_the_rows_by_its_index():
+    frame = pd.DataFrame({"a": [1, 2, 3]}, ["p", "q", "r"])
+    assert validation.as_targets(frame["a"][::-1], frame).tolist() == [1, 2, 3]
+    assert validation.as_targets(pd.Series([3, 2, 1]), frame).tolist() == [3, 2, 1]
+    with pytest.warns(TableWarning, match="matched by index"):
+        validation.as_targets(pd.Series([3, 2, 1], [2, 1, 0]), frame.reset_index())
+    frame.index = ["p", "p", "r"]
+    with pytest.raises(DubietyError, match="its labels repeat"):
+        validation.as_targets(frame["a"][::-1], frame)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [([True, False], [False, True]), ([7, 2], [2, 7]), ([1, "x"], ["1", "x"])],
+)
+def test_labels_held_as_objects(labels, classes):
+    fitted = BayesianClassifier("map", [], "quick").fit(
+        np.eye(6), pd.Series(labels * 3, dtype=object)
+    )
+    assert fitted.classes_.tolist() == classes
+
+
+def test_a_target_from_a_file_is_read_with_its_options(tmp_path):
+    (tmp_path / "t.csv").write_text("a;y;kind\n1;1.500;1\n2;2.250;2\n3;-7;1\n")
+    frame = read_table(tmp_path / "t.csv", decimal=",", missing=[-7])
+    assert validation.as_targets(frame["y"][:2], frame[:2]).tolist() == [1500, 2250]
+    assert validation.as_targets(frame["kind"], frame).tolist() == ["1", "2", "1"]
+    with pytest.raises(DubietyError, match="missing value"):
+        validation.as_targets(frame["y"], frame)
+
+
+def test_a_missing_code_in_the_target_is_refused_unless_kept():
+    frame = pd.DataFrame({"a": np.linspace(10, 20, 40)})
+    y = frame["a"].mask(frame.index < 4, -999)
+    with pytest.raises(DubietyError, match=r"keep=\[-999\]"):
+        brief().fit(frame, y)
+    assert validation.as_targets(y, as_table(frame, keep=[-999])).min() == -999

@@ -1,17 +1,23 @@
 """A table gives the same inputs however it was saved, or a refusal that names the cause."""
 
+import bz2
+import gzip
 import io
+import lzma
 import re
+import zipfile
 from datetime import date
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from dubiety import DubietyError
 from dubiety.tables import read, read_table, write
 from dubiety.tables.encode import Encoder
 
+pytestmark = pytest.mark.filterwarnings("ignore::dubiety.tables.TableWarning")
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
     {
@@ -61,6 +67,20 @@ FORMS = {
     "units": "\n".join([HEADER, ",,%,,EUR", *ROWS]),
     "total": CLEAN + "Total,,12.5,,99999\n",
     "footnote": CLEAN + "\nSource: the land registry\n",
+    "footnotes": CLEAN + "_____\nSource: a registry, 2024\n1) Prices are provisional\nRevised\n",
+    "padded footnotes": CLEAN + ",,,,\nAll figures are provisional,,,,\n* see the annex,,,,\n",
+    "total and mean": CLEAN + f"Total,,,,{TABLE.price.sum()}\nMean,,,,{TABLE.price.mean():.0f}\n",
+    "long preamble": "".join(
+        f"Remark {i} on the survey{'' if i % 9 else '; see above'}\n" for i in range(300)
+    )
+    + CLEAN,
+    "long metadata": "".join(f"key {i},value {i}\n" for i in range(60)) + "\n" + CLEAN,
+    "comments": "# made by hand, on a Monday, in the rain, alone, twice\n" * 50 + "#\n" + CLEAN,
+    "thousands and millions": saved(
+        TABLE.assign(
+            price=[f"${v / 1e6:.7f}M" if v > 1e6 else f"${v / 1e3:.4f}K" for v in TABLE.price]
+        )
+    ),
     "empty rows and columns": ("\n".join([HEADER, *ROWS[:3], ",,,,", *ROWS[3:], ""])).replace(
         "\n", ",,\n"
     ),
@@ -170,12 +190,16 @@ def test_other_columns_and_the_training_table_settle_an_ambiguity(opened):
     assert values(opened("a,b\n1.234,1\n2.500,2\n")) == [1.234, 2.5]
     trained = Encoder.of(opened("a,b\n13/02/2024,1\n14/02/2024,2\n"))
     assert values(opened("a,b\n01/02/2024,1\n"), trained) == [day(2024, 2, 1)]
-    assert values(opened("a,b\n02/01/2024,1\n02/20/2024,1\n"), trained)[0] == day(2024, 2, 1)
+    assert values(opened("a,b\n02/20/2024,1\n"), trained) == [day(2024, 2, 20)]
+    mixed = "a,b\n02/01/2024,1\n02/20/2024,1\n"
+    with pytest.raises(DubietyError, match="--dates mdy"):
+        values(opened(mixed), trained)
+    assert values(opened(mixed, dates="mdy"), trained)[0] == day(2024, 2, 1)
 
 
-def test_a_missing_code_is_pointed_out_and_then_remembered(opened):
+def test_a_missing_code_is_remembered(opened):
     content = "a;b\n" + "".join(f"{'-200,0' if i % 4 == 0 else f'{i},5'};{i}\n" for i in range(20))
-    assert "--missing -200" in Encoder.of(opened(content)).describe()["a"]
+    assert "written as -200" in Encoder.of(opened(content)).describe()["a"]
     trained = Encoder.of(opened(content, missing=[-200]))
     np.testing.assert_array_equal(
         values(pd.DataFrame({"a": [-200, 3], "b": 1}), trained), [np.nan, 3]
@@ -204,13 +228,117 @@ def test_refusals(opened, content, name, message):
 
 def test_batches_lose_no_row(opened, monkeypatch):
     monkeypatch.setattr(read, "_BATCH_CELLS", 20)
+    monkeypatch.setattr(read, "LEAST_ROWS", 4)
+    assert_same_inputs(opened(FORMS["footnotes"]))
     assert_same_inputs(opened(FORMS["total"]))
 
 
 def test_text_that_would_run_as_a_formula_is_written_as_text():
     cells = ["=1+1", "@SUM(A1)", " +cmd", "-2+3", "\t=1", "a;=1", 'a "b"', "-1,5", "-", "+44 20"]
     file = io.BytesIO()
-    write.write([pd.DataFrame({"=name": cells, "x": -1.5})], file, "csv")
+    write.write([pa.table({"=name": cells, "x": [-1.5] * 10})], file, "csv")
     back = pd.read_csv(io.BytesIO(file.getvalue()))
     assert back["'=name"].tolist() == ["'" + cell for cell in cells[:5]] + cells[5:]
     assert b'"a;=1",-1.5\n' in file.getvalue()
+
+
+def zipped(content):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("table.csv", content)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "pack"),
+    [
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+        ("zst", lambda content: pa.compress(content, "zstd", asbytes=True)),
+        ("zip", zipped),
+    ],
+)
+def test_compressed_text(opened, suffix, pack):
+    packed = pack(saved(sep="\t").encode("cp1252"))
+    assert_same_inputs(opened(packed, f"table.tsv.{suffix}"))
+    with pytest.raises(DubietyError, match="Cannot"):
+        opened(packed[:-40], f"table.tsv.{suffix}")
+
+
+def test_json_and_parquet_folders(opened, tmp_path):
+    for name, lines in {"table.jsonl": True, "table.json": False}.items():
+        assert_same_inputs(
+            opened(TABLE.to_json(orient="records", lines=lines, date_format="iso"), name)
+        )
+    assert opened('{"a": 1}\n{"b": "x", "a": 2}\n', "t.jsonl")["b"].isna().tolist() == [True, False]
+    with pytest.raises(DubietyError, match=r"Line 2 .* not JSON"):
+        opened('{"a": 1}\n{"a": \n', "t.jsonl")
+    (folder := tmp_path / "parts").mkdir()
+    (folder / "_SUCCESS").touch()
+    for part in range(15):
+        TABLE[2 * part : 2 * part + 2].to_parquet(folder / f"part-{part}.parquet")
+    assert_same_inputs(read_table(folder))
+    TABLE.to_parquet(tmp_path / "towns", partition_cols=["garden"])
+    assert sorted(read_table(tmp_path / "towns")) == sorted(TABLE)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1252", "Höhe;Maß;Gewicht"),
+        ("cp1252", "Día;Tamaño;Señal"),
+        ("cp1252", "rent £;bills £;n"),
+        ("cp1252", "Durée;Coût €;Âge"),
+        ("cp1250", "Długość;Ilość;n"),
+        ("cp1251", "Дата;Цена;Площадь"),
+        ("cp932", "日付;価格;数量"),
+    ],
+)
+def test_a_code_page_is_found_from_the_header_alone(opened, encoding, names):
+    content = names + "".join(f"\r\n{i};{i * i};{i % 7}" for i in range(400))
+    assert list(opened(content.encode(encoding))) == names.split(";")
+
+
+@pytest.mark.parametrize(
+    ("above", "names"),
+    [
+        ("", "land,2020,2021,2022"),
+        ("", "land,2022,2017,2012"),
+        ("", "land,1/22/20,1/23/20,1/24/20"),
+        ("Updated,2024-01-01\n\n", "land,2020,2021,2022"),
+        ("Survey of lands\n", "land,2020Q1,2020Q2,2020Q3"),
+    ],
+)
+def test_years_and_dates_as_names(opened, above, names):
+    rows = "".join(f"\nland {i},{1500 + 37 * i},{2400 - 31 * i},{i * i}" for i in range(25))
+    assert opened(above + names + rows).shape == (25, 4)
+    assert list(opened(above + names + rows)) == names.split(",")
+    assert len(opened(rows)) == 25
+
+
+def test_rows_names_without_a_heading(opened):
+    for separator in " \t,":
+        rows = [['"dose"', '"gain"'], *([f'"{i + 1}"', f"{i % 4}.5", str(i * i)] for i in range(9))]
+        frame = opened("\n".join(map(separator.join, rows)), "r.txt")
+        assert frame.iloc[3].to_dict() == {"unnamed1": "4", "dose": "3.5", "gain": "9"}
+    with pytest.raises(DubietyError, match="outside the table"):
+        opened("id,weight\n" + "".join(f"{i},{60 + i},5\n" for i in range(9)))
+
+
+@pytest.mark.parametrize("notes", [['"big', "b", 'pipe 5"', "d"], ['"Big" Joe', "b", '"', "d"]])
+def test_a_stray_quote_between_tabs_is_text(opened, notes):
+    content = "n\tnote\n" + "".join(f"{i}\t{note}\n" for i, note in enumerate(notes))
+    assert opened(content, "t.tsv")["note"].tolist() == notes
+
+
+def test_options_stay_with_the_parts_of_a_table(opened):
+    frame = opened("a;b\n1.234;x\n2.500;y\n-7;x\n", decimal=",", missing=-7)
+    labels = pd.DataFrame({"b": ["x", "y"], "c": [1, 2]})
+    for part in (
+        frame[["a"]],
+        frame.iloc[:].drop(columns="b"),
+        pd.concat([frame[:1], frame[1:]]),
+        frame.merge(labels, how="left"),
+    ):
+        np.testing.assert_array_equal(values(part), [1234, 2500, np.nan])

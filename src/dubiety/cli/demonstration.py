@@ -9,6 +9,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.model_selection import train_test_split
 
 from dubiety.cli import learning, output, predicting
+from dubiety.runtime.files import refusing
 
 _NAMES = {
     "bmi": "body mass index",
@@ -24,13 +25,15 @@ _NAMES = {
 
 
 def run(page: Path | None) -> None:
-    pages = (Path(f"dubiety-demo{f'-{n}' * (n > 1)}.html") for n in count(1))
+    pages = (Path(f"dubiety-demo-{n}.html" if n > 1 else "dubiety-demo.html") for n in count(1))
     page = page or next(path for path in pages if not path.exists())
     output.check(page)
     table = load_diabetes(as_frame=True, scaled=False).frame.rename(columns=_NAMES)
     parts = train_test_split(table, test_size=0.25, random_state=0)
-    print(f"Diabetes progression: fitting {len(parts[0])} patients, holding out {len(parts[1])}.")
-    with tempfile.TemporaryDirectory() as folder:
+    output.show(
+        f"Diabetes progression: fitting {len(parts[0])} patients, holding out {len(parts[1])}."
+    )
+    with refusing("write", "the temporary files"), tempfile.TemporaryDirectory() as folder:
         train, test, model, out = (
             Path(folder, name) for name in ("train.csv", "test.csv", "model.dub", "out.csv")
         )

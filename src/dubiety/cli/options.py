@@ -18,8 +18,14 @@ def reading(
     missing: Annotated[
         list[str] | None, _option(_READ, "A code for a missing value, such as -200; repeatable.")
     ] = None,
+    keep: Annotated[
+        list[str] | None, _option(_READ, "A value that only looks like such a code; repeatable.")
+    ] = None,
     decimal: Annotated[str | None, _option(_READ, "The decimal mark: . or ,")] = None,
     dates: Annotated[str | None, _option(_READ, "The order in dates: dmy, mdy or ymd.")] = None,
+    percent: Annotated[
+        str | None, _option(_READ, "A bare 0.5 among percentages: fraction (50%) or points (0.5%).")
+    ] = None,
     header: Annotated[int | None, _option(_READ, "The header's line number; 0 for none.")] = None,
     separator: Annotated[str | None, _option(_READ, "One character, tab or space.")] = None,
     encoding: Annotated[str | None, _option(_READ, "Such as utf-8 or cp1252.")] = None,
@@ -35,6 +41,9 @@ def labelling(
     ignore: Annotated[list[str] | None, _option(_FIT, "A column to leave out; repeatable.")] = None,
     category: Annotated[
         list[str] | None, _option(_FIT, "A column whose numbers are labels; repeatable.")
+    ] = None,
+    number: Annotated[
+        list[str] | None, _option(_FIT, "A column of quantities, named like an id; repeatable.")
     ] = None,
     task: Annotated[str, _option(_FIT, "auto, regression or classification.")] = "auto",
     effort: Annotated[str, _option(_FIT, "quick, default or thorough.")] = "default",

@@ -2,15 +2,18 @@
 
 import json
 import math
+import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 import pandas as pd
+import pyarrow as pa
 
 from dubiety.errors import FileError, InputError, MissingFileError
-from dubiety.runtime.files import replacing
+from dubiety.runtime.files import refusing, replacing
 from dubiety.tables import write
 
 
@@ -24,6 +27,8 @@ def check(output: Path | None, *inputs: Path | None) -> None:
         raise FileError(f"Cannot write {output}: it is a folder.")
     if output.exists() and any(p and p.exists() and output.samefile(p) for p in inputs):
         raise InputError(f"The output {output} is also an input. Choose another name.")
+    if any(p and p.is_dir() and output.resolve().is_relative_to(p.resolve()) for p in inputs):
+        raise InputError(f"The output {output} would become part of the input. Write it elsewhere.")
 
 
 def check_level(level: float) -> None:
@@ -31,15 +36,15 @@ def check_level(level: float) -> None:
         raise InputError(f"--level must lie strictly between 0 and 1, such as 0.9; got {level}.")
 
 
-def rows(frames: Iterable[pd.DataFrame], output: Path | None, as_json: bool) -> None:
+def rows(tables: Iterable[pa.Table], output: Path | None, as_json: bool) -> None:
     form = "json" if as_json else write.format_of(output) if output else "csv"
     if output is None:
-        sys.stdout.flush()
-        write.write(frames, sys.stdout.buffer, form)
-        sys.stdout.buffer.flush()
+        with _writing(sys.stdout):
+            sys.stdout.flush()
+            write.write(tables, sys.stdout.buffer, form)
         return
     with replacing(output) as draft, draft.open("wb") as file:
-        write.write(frames, file, form)
+        write.write(tables, file, form)
 
 
 def show(*texts: str, file: TextIO | None = None) -> None:
@@ -47,7 +52,8 @@ def show(*texts: str, file: TextIO | None = None) -> None:
     file = file or sys.stdout
     for text in texts:
         plain = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
-        print(plain.encode(file.encoding, "replace").decode(file.encoding), file=file, flush=True)
+        with _writing(file):
+            print(plain.encode(file.encoding, "replace").decode(file.encoding), file=file)
 
 
 def remark(*texts: str) -> None:
@@ -55,7 +61,7 @@ def remark(*texts: str) -> None:
 
 
 def show_json(result: Any) -> None:
-    print(json.dumps(_finite(result), indent=2))
+    show(json.dumps(_finite(result), indent=2))
 
 
 def grid(scores: Mapping[str, Mapping[str, float]]) -> str:
@@ -64,14 +70,23 @@ def grid(scores: Mapping[str, Mapping[str, float]]) -> str:
     return str(frame.to_string(float_format=_figure, col_space=14, na_rep=""))
 
 
+@contextmanager
+def _writing(stream: TextIO) -> Iterator[None]:
+    """Write to a standard stream, which may lead to a full disk."""
+    with refusing("write", "the output"):
+        try:
+            yield
+            stream.flush()
+        except OSError as error:
+            if not isinstance(error, FileError):  # Python would flush at exit, and fail again
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            raise
+
+
 def _figure(value: float) -> str:
-    return (
-        f"{value:,.0f}"
-        if abs(value) >= 1000
-        else f"{value:.3f}"
-        if abs(value) >= 0.01
-        else f"{value:.2g}"
-    )
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.2g}"
 
 
 def _finite(value: Any) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import compute
 
 from dubiety.analysis import active_learning, conformal
 from dubiety.cli import inputs, output
@@ -17,6 +19,7 @@ from dubiety.model.predictive import Predictive
 from dubiety.runtime import budget
 from dubiety.tables import cells
 from dubiety.tables.conventions import Spelling
+from dubiety.tables.read import LEAST_ROWS, Batch
 
 # Rows at a time, so that a mixture's components are kept and not made again for each result.
 _ROWS, _CELLS = 8192, 2_000_000
@@ -51,20 +54,22 @@ def predict(
         data = inputs.for_model(held_out, model, shared)
         if inputs.seen_share(model, data.X) > inputs.SEEN:
             raise InputError(f"The model was fitted to rows of {held_out}. Calibrate on new ones.")
-        wanted = replace(wanted, calibrated=conformal.calibrate(model, data.X, data.y))
-    reader, flagged = inputs.reader_for(shared, model), 0
+        predictive = _predictive(model, model.encode(data.X), data.roles.get("exposure"))
+        wanted = replace(wanted, calibrated=conformal.calibrate(model, predictive, data.y))
+    reader, flagged = replace(inputs.reader_for(shared, model), every_row=True), 0
 
-    def results() -> Iterator[pd.DataFrame]:
+    def results() -> Iterator[pa.Table]:
         nonlocal flagged
         spelling = None
         for batch in reader.batches(table):
-            spelling = spelling or Spelling.of(batch, model.encoder_.spelling)
-            for result in _extended(model, batch, replace(spelling, frame=batch), wanted):
-                flagged += int((result["unusual"] != "").sum())
+            frame = _needed(model, batch)
+            spelling = spelling or Spelling.of(frame, model.encoder_.spelling)
+            for result in _extended(model, batch.original, replace(spelling, frame=frame), wanted):
+                flagged += compute.sum(compute.not_equal(result["unusual"], "")).as_py()
                 yield result
 
     output.rows(results(), path, bool(shared.get("json")))
-    output.remark(*reader.notes)
+    output.remark(*reader.notes, *model.encoder_.remarks())
     if flagged:
         output.remark(f"{flagged:,} row(s) are unlike the training rows; see the column 'unusual'.")
 
@@ -80,38 +85,59 @@ def suggest(
 ) -> None:
     output.check(path, model_path, table)
     model = inputs.load_model(model_path, shared)
-    reader, encoder = inputs.reader_for(shared, model), model.encoder_
-    pool = reader.read(table)
+    reader, encoder = replace(inputs.reader_for(shared, model), every_row=True), model.encoder_
+    batch = reader.whole(table)
+    pool = _needed(model, batch)
     spelling, name = Spelling.of(pool, encoder.spelling), encoder.origin.get("target")
-    if name and (target := cells.find(name, pool.columns)):
-        unlabelled = pd.isna(spelling.labels(pool[target]))
+    if name and (target := cells.find(name, batch.names)):
+        unlabelled = pd.isna(spelling.labels(batch.frame([target])[target]))
         if 0 < unlabelled.sum() < len(pool):
             pool = pool[unlabelled]
             reader.notes.append(f"Chose among the {len(pool):,} rows without a value for {name!r}.")
+    encoder.values(pool, spelling)  # the whole pool settles what the chosen rows may leave open
     chosen = pool.iloc[active_learning.suggest(model, pool, count, goal=goal, best=best)]
-    result = pd.concat(_extended(model, chosen, spelling, Wanted(0.9, [], [])))
-    order = pd.DataFrame({"rank": range(1, count + 1), "row": chosen.index + 1}, chosen.index)
-    order.columns = [f"suggested_{name}" if name in result else name for name in order]
-    output.rows([pd.concat([order, result], axis=1)], path, bool(shared.get("json")))
-    output.remark(*reader.notes)
+    rows, spelling = chosen.index.to_numpy(), replace(spelling, frame=chosen)
+    result = pa.concat_tables(
+        _extended(model, batch.original.take(rows), spelling, Wanted(0.9, [], []))
+    )
+    for name, column in {"row": rows + 1, "rank": np.arange(1, count + 1)}.items():
+        title = f"suggested_{name}" if name in result.column_names else name
+        result = result.add_column(0, title, pa.array(column))
+    output.rows([result], path, bool(shared.get("json")))
+    output.remark(*reader.notes, *encoder.remarks())
+
+
+def _needed(model: BayesianEstimator, batch: Batch) -> pd.DataFrame:
+    """The columns that the model reads. The others are never parsed."""
+    encoder = model.encoder_
+    exposure = [encoder.origin["exposure"]] if "exposure" in encoder.origin else []
+    return batch.frame([*(c.name for c in (*encoder.columns, *encoder.constants)), *exposure])
+
+
+def _predictive(model: BayesianEstimator, x: np.ndarray, exposure: np.ndarray | None) -> Predictive:
+    given = {} if exposure is None else {"exposure": exposure}
+    return model.predict_encoded(x, **given)
 
 
 def _extended(
-    model: BayesianEstimator, batch: pd.DataFrame, spelling: Spelling, wanted: Wanted
-) -> Iterator[pd.DataFrame]:
-    """The rows of `batch`, with the added columns."""
-    encoder = model.encoder_
-    values = encoder.values(batch, spelling)
-    for rows in budget.spans(len(batch), min(_ROWS, _CELLS // encoder.width)):
-        frame, part = batch.iloc[rows], {name: column[rows] for name, column in values.items()}
-        predictive = model.predict_encoded(encoder.encode(frame, part))
+    model: BayesianEstimator, original: pa.Table, spelling: Spelling, wanted: Wanted
+) -> Iterator[pa.Table]:
+    """The `original` rows, whose cells are those of `spelling.frame`, with the added columns."""
+    encoder, frame = model.encoder_, spelling.frame
+    values, exposure = encoder.values(frame, spelling), inputs.exposure_of(model, frame, spelling)
+    for rows in budget.spans(len(frame), max(LEAST_ROWS, min(_ROWS, _CELLS // encoder.width))):
+        some, part = frame.iloc[rows], {name: column[rows] for name, column in values.items()}
+        x = encoder.encode(some, part)
+        predictive = _predictive(model, x, None if exposure is None else exposure[rows])
         added = (_classes if predictive.is_classification else _numbers)(predictive, wanted)
-        added["unusual"] = encoder.unusual(frame, part)
-        if clashes := [name for name in added if name in frame.columns]:
+        added["unusual"] = encoder.unusual(some, part)
+        if clashes := added.keys() & set(original.column_names):
             raise InputError(
-                f"The table has a column {clashes[0]!r}, as the output does. Rename it."
+                f"The table has a column {min(clashes)!r}, as the output does. Rename it."
             )
-        yield pd.concat([frame, pd.DataFrame(added, frame.index)], axis=1)
+        new = pa.table(added)
+        schema = pa.schema([*original.schema, *new.schema], original.schema.metadata)
+        yield pa.Table.from_arrays([*original[rows].columns, *new.columns], schema=schema)
 
 
 def _classes(p: Predictive, wanted: Wanted) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """A frame as it comes, to a matrix of numbers."""
 
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -10,12 +12,14 @@ import pandas as pd
 from dubiety.errors import InputError
 from dubiety.runtime import budget
 from dubiety.tables import cells
-from dubiety.tables.columns import Category, Number, learn
-from dubiety.tables.conventions import HINTS, Spelling
-from dubiety.tables.novelty import Cloud, Fingerprint
+from dubiety.tables.columns import Category, Constant, Number, learn
+from dubiety.tables.conventions import Spelling
+from dubiety.tables.novelty import Cloud, Fingerprint, Tolerance
 from dubiety.tables.read import MAX_COLUMNS
+from dubiety.tables.table import Options, TableWarning
 
 MAX_INPUTS = 50_000
+_MOST_NAMED, _MOST_REASONS = 20, 5
 Values = dict[str, np.ndarray]
 
 
@@ -30,10 +34,13 @@ class Encoder:
     columns: list[Number | Category]
     left_out: dict[str, str]  # name to reason
     spelling: dict[str, Any]
-    # For a table from a file: the `target`'s name, and the `names` of all its columns.
+    # From the command: the names of the `target` and of columns with a role, the `notations` of
+    # those, and the `names` of all the file's columns.
     origin: dict[str, Any] = field(default_factory=dict)
     cloud: Cloud | None = None
     fingerprint: Fingerprint | None = None
+    constants: list[Constant] = field(default_factory=list)
+    tolerance: Tolerance = field(default_factory=Tolerance)
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> "Encoder":
@@ -41,23 +48,33 @@ class Encoder:
         if frame.shape[1] > MAX_COLUMNS:
             raise InputError(f"There are {frame.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
         spelling = Spelling.of(frame)
-        readings = {str(name): learn(str(name), column, spelling) for name, column in frame.items()}
-        encoder = cls(
-            [reading for reading in readings.values() if not isinstance(reading, str)],
-            {name: why for name, why in readings.items() if isinstance(why, str)},
-            spelling.learned(),
-            frame.attrs.get(HINTS, {}).get("origin", {}),
-        )
+        types = _declared(spelling.options, frame.columns)
+        found = {
+            str(name): learn(column, spelling, types.get(name)) for name, column in frame.items()
+        }
+        encoder = cls([], {}, spelling.learned(), spelling.options.origin)
+        for name, reading in found.items():
+            if isinstance(reading, Constant):
+                encoder.constants.append(reading)
+                encoder.left_out[name] = "it is constant" if reading.label else "it is empty"
+            elif isinstance(reading, str):
+                encoder.left_out[name] = reading
+            else:
+                encoder.columns.append(reading)
         if encoder.width > MAX_INPUTS:
             raise InputError(
                 f"The columns and their categories make {encoder.width:,} inputs; the limit is "
                 f"{MAX_INPUTS:,}. Leave some columns out."
             )
+        for remark in () if encoder.origin else encoder.remarks():
+            warnings.warn(remark, TableWarning, stacklevel=3)
         return encoder
 
     def remember(self, frame: pd.DataFrame) -> np.ndarray:
         """Encode the training rows, and keep what tells later rows from them."""
-        matrix = self.encode(frame)
+        values = self.values(frame)
+        matrix = self.encode(frame, values)
+        self.tolerance = Tolerance.of(self.columns, values)
         self.cloud = Cloud.of(matrix, list(self.numbers.values()))
         self.fingerprint = Fingerprint.of(matrix)
         return matrix
@@ -81,17 +98,17 @@ class Encoder:
         }
 
     def values(self, frame: pd.DataFrame, spelling: Spelling | None = None) -> Values:
-        """Each column that the model uses, as numbers or as places among its levels."""
+        """Each column that the model uses, as numbers or as places among its levels.
+
+        For each of the `constants` that the frame has, whether it has changed.
+        """
         spelling = spelling or Spelling.of(frame, self.spelling)
-        known = {column.name for column in self.columns} | set(self.left_out)
-        spare = [name for name in frame.columns if name not in known]
-        names = {
-            c.name: c.name if c.name in frame.columns else cells.find(c.name, spare)
-            for c in self.columns
-        }
-        if absent := [repr(name) for name, found in names.items() if found is None]:
-            raise InputError(f"The table lacks columns that the model needs: {', '.join(absent)}.")
-        return {c.name: c.read(frame[names[c.name]], spelling) for c in self.columns}
+        others = [name for name in self.left_out if name in frame.columns]
+        readings = [*self.columns, *self.constants]
+        names = cells.match([*(c.name for c in readings), *others], frame.columns)
+        if absent := [c.name for c in self.columns if c.name not in names]:
+            raise InputError(f"The table lacks columns that the model needs: {_listed(absent)}.")
+        return {c.name: c.read(frame[names[c.name]], spelling) for c in readings if c.name in names}
 
     def encode(self, frame: pd.DataFrame, values: Values | None = None) -> np.ndarray:
         size = 4 * len(frame) * self.width
@@ -106,10 +123,22 @@ class Encoder:
     def unusual(self, frame: pd.DataFrame, values: Values | None = None) -> np.ndarray:
         """For each row, how it is unlike the training rows; ``""`` for an ordinary one."""
         values = self.values(frame) if values is None else values
-        reasons = np.full(len(frame), "", object)
-        for column in self.columns:
-            for reason, rows in column.unusual(values[column.name]).items():
-                reasons[rows] += np.where(reasons[rows] == "", reason, f"; {reason}").astype(object)
+        readings = [c for c in (*self.columns, *self.constants) if c.name in values]
+        unseen = dict(c.unseen(values[c.name]) for c in readings)
+        too_many = sum(unseen.values(), np.zeros(len(frame), int)) > self.tolerance.unseen
+        reasons, counts = np.full(len(frame), "", object), np.zeros(len(frame), int)
+        for column, (reason, rows) in zip(readings, unseen.items(), strict=True):
+            found = {reason: rows & too_many}
+            if isinstance(column, Number):
+                outside = column.outside(values[column.name], self.tolerance.margin)
+                found[f"{column.name} is outside the training range"] = outside
+            for reason, rows in found.items():
+                if rows.any():
+                    reasons[rows & (counts > 0) & (counts < _MOST_REASONS)] += "; "
+                    reasons[rows & (counts < _MOST_REASONS)] += reason
+                    counts += rows
+        for row in np.flatnonzero(counts > _MOST_REASONS):
+            reasons[row] += f"; and {counts[row] - _MOST_REASONS:,} more"
         if self.cloud:
             strange = self.cloud.excludes(self.encode(frame, values)) & (reasons == "")
             reasons[strange] = "an unusual combination of values"
@@ -119,3 +148,36 @@ class Encoder:
         """How each column was read, or why it was left out."""
         left_out = {name: f"left out: {why}" for name, why in self.left_out.items()}
         return {column.name: str(column) for column in self.columns} | left_out
+
+    def remarks(self) -> list[str]:
+        """What the table's owner may not expect: the columns and the values that are not used."""
+        reasons: dict[str, list[str]] = {}
+        codes: dict[str, list[str]] = {}
+        for name, why in self.left_out.items():
+            reasons.setdefault(why, []).append(name)
+        for column in self.columns:
+            for code in column.codes if isinstance(column, Number) else ():
+                codes.setdefault(cells.text(code), []).append(column.name)
+        return [
+            *(f"Left out {_listed(names)}: {why}." for why, names in reasons.items()),
+            *(
+                f"Read {code} as a missing value in {_listed(names)}, where it recurs far from the "
+                f"rest. To fit it as a value: --keep {code}, or as_table(X, keep=[{code}])."
+                for code, names in codes.items()
+            ),
+        ]
+
+
+def _declared(options: Options, names: Iterable[str]) -> dict[str, str]:
+    """The types that the options give to columns."""
+    numbers, labels = (cells.match(given, names) for given in (options.number, options.category))
+    if both := set(numbers.values()) & set(labels.values()):
+        raise InputError(f"Column {min(both)!r} cannot be both a number and a category.")
+    return dict.fromkeys(numbers.values(), "number") | dict.fromkeys(labels.values(), "category")
+
+
+def _listed(names: list[str]) -> str:
+    listed = ", ".join(map(repr, names[:_MOST_NAMED]))
+    return (
+        listed if len(names) <= _MOST_NAMED else f"{listed} and {len(names) - _MOST_NAMED:,} more"
+    )

@@ -6,7 +6,46 @@ import numpy as np
 import torch
 from scipy import linalg
 
+from dubiety.tables.columns import Category, Number
+
 _MOST_INPUTS, _MOST_ROWS, _SKETCH = 300, 20_000, 256
+_WIDE = 20  # columns
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far an ordinary row may stray, column by column.
+
+    Among many columns, nearly every new row sets some record. So a wide table's tolerance is what
+    its training rows need, when each is compared with the others.
+    """
+
+    margin: float = 0.1  # outside a column's range, as a share of that range
+    unseen: int = 0  # labels, gaps and changed constants
+
+    @classmethod
+    def of(cls, columns: list[Number | Category], values: dict[str, np.ndarray]) -> "Tolerance":
+        if len(columns) <= _WIDE:
+            return cls()
+        rows = len(values[columns[0].name])
+        margins, unseen = np.zeros(rows), np.zeros(rows, int)
+        for column in columns:
+            own = values[column.name]
+            unseen += column.alone(own)
+            for signed in (own / 2, own / -2) if isinstance(column, Number) else ():
+                top = np.nanargmax(signed)
+                others = np.delete(signed, top)
+                if np.isnan(others).all():
+                    break
+                low, high = np.nanmin(others), np.nanmax(others)
+                if low < high:
+                    margins[top] = max(margins[top], (signed[top] - high) / (high - low))
+                elif signed[top] > high:  # but for this row, the column is constant
+                    unseen[top] += 1
+        margin = max(cls.margin, float(np.quantile(margins, 0.98, method="lower")))
+        # Where few rows hold something of their own, one such thing is worth a mention.
+        common = (unseen > 0).mean() > 0.1
+        return cls(margin, int(np.quantile(unseen, 0.98, method="lower")) if common else 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,45 +1,64 @@
-"""Reading delimited text, workbooks and Parquet, whole or a batch of rows at a time."""
+"""Reading delimited text, JSON, workbooks and Parquet, whole or a batch of rows at a time."""
 
-import codecs
-import csv
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import chardet
-import clevercsv
 import pandas as pd
 import pyarrow as pa
-import python_calamine
-from pyarrow import parquet
 
 from dubiety.errors import InputError
 from dubiety.runtime.files import PathLike, refusing
-from dubiety.tables import cells, header
-from dubiety.tables.conventions import HINTS, ORDERS
+from dubiety.tables import arrow, cells, delimited, header, workbook
 from dubiety.tables.header import Header, Line
+from dubiety.tables.table import Options, Table
 
 MAX_COLUMNS = 20_000
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_BATCH_CELLS = 400_000
-_ENCODING_BYTES, _DIALECT_CHARACTERS = 8 << 20, 30_000
-_ENCODINGS = (
-    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1250 cp1251 cp1252 cp932 gb18030 "
-    "cp949"
-)
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# Each column of each batch has a fixed cost, so a wide table's batches are not cut too short.
+_BATCH_CELLS, LEAST_ROWS = 400_000, 256
+_TOP_LINES, _TOP_CELLS = 2000, 50_000
 
 
 def read_table(path: PathLike, **options: Any) -> pd.DataFrame:
     """A file as the estimators take it. `options` are the fields of `Reader`.
 
-    A text file's cells stay text. The frame's `attrs` carry the options to the estimator, which
-    gives each column its meaning, and remembers the missing codes.
+    A text file's cells stay text. The frame, and any rows and columns taken from it, carry the
+    options to the estimator, which gives each column its meaning.
     """
     return Reader(**options).read(Path(path))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive rows: `original` as the file has them, and the same cells for a model."""
+
+    original: pa.Table
+    names: list[str]  # as a model knows the columns; "" for the index of a frame
+    start: int
+    options: Options
+    typed: list[Sequence[Any]] | None = None  # the columns, if each cell has a type of its own
+
+    def frame(self, wanted: Sequence[str] | None = None) -> Table:
+        """All the columns, or those that go by the `wanted` names."""
+        kept = set(self.names if wanted is None else cells.match(wanted, self.names).values())
+        places = {name: i for i, name in enumerate(self.names) if name and name in kept}
+        if self.typed is None:
+            frame = arrow.to_frame(
+                self.original.select(list(places.values())).rename_columns(list(places))
+            )
+        else:
+            arrays = self.original.columns
+            frame = pd.DataFrame(
+                {n: arrow.to_series(self.typed[i], arrays[i]) for n, i in places.items()}
+            )
+        index = pd.RangeIndex(self.start, self.start + len(self.original))
+        return Table.of(
+            frame.set_axis(index) if places else pd.DataFrame(index=index), self.options
+        )
 
 
 @dataclass
@@ -48,150 +67,176 @@ class Reader:
 
     Args:
         missing: Codes that mark a missing value, such as ``-200``.
+        keep: Values that only look like such codes, such as ``-99`` or ``"NA"``.
         decimal: The decimal mark, ``"."`` or ``","``.
         dates: The order of day, month and year: ``"dmy"``, ``"mdy"`` or ``"ymd"``.
+        percent: What a bare 0.5 is among percentages: a ``"fraction"``, or ``"points"``.
+        category: Columns whose numbers are labels.
+        number: Columns whose numbers are quantities, whatever their names.
         header: The header's line number, from 1; 0 if there is none.
         separator: One character, ``"tab"`` or ``"space"``.
         encoding: A Python codec's name.
         sheet: A workbook's sheet.
         names: Lists of names for a file without a header; the one of the right length is used.
+        expected: Names by which to know the header.
+        every_row: Whether to keep empty rows among the others, and a last one that may be a total.
     """
 
     missing: Sequence[Any] = ()
+    keep: Sequence[Any] = ()
     decimal: str | None = None
     dates: str | None = None
+    percent: str | None = None
+    category: Sequence[str] = ()
+    number: Sequence[str] = ()
     header: int | None = None
     separator: str | None = None
     encoding: str | None = None
     sheet: str | None = None
     names: Sequence[Sequence[str]] = ()
+    expected: Sequence[str] = ()
+    every_row: bool = False
     notes: list[str] = field(default_factory=list, init=False)  # what the last reading assumed
-    _aligned: bool = field(default=False, init=False)  # whether runs of blanks part its cells
 
     def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise InputError(f"--decimal must be . or , and not {self.decimal!r}.")
-        if self.dates not in (None, *ORDERS):
-            raise InputError(f"--dates must be one of {', '.join(ORDERS)}, not {self.dates!r}.")
         named = {"tab": "\t", "\\t": "\t", "space": " "}
         self.separator = named.get(self.separator or "", self.separator)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise InputError(f"--separator must be one character, tab or space: {self.separator!r}")
-        if isinstance(self.missing, str | int | float):
-            self.missing = [self.missing]
 
-    def read(self, path: Path) -> pd.DataFrame:
-        batches = list(self.batches(path))
-        frame = pd.concat(batches)
-        frame.attrs = batches[0].attrs
-        return frame
+    def read(self, path: Path) -> Table:
+        return self.whole(path).frame()
 
-    def batches(self, path: Path) -> Iterator[pd.DataFrame]:
-        """Consecutive rows, indexed by their place in the table. There is at least one batch."""
-        self.notes, self._aligned = [], False
-        missing = [str(code) for code in self.missing]
-        hints: dict[str, Any] = {"missing": missing, "decimal": self.decimal, "dates": self.dates}
-        rows = 0
+    def whole(self, path: Path) -> Batch:
+        first, *others = self.batches(path)
+        return replace(first, original=pa.concat_tables(b.original for b in (first, *others)))
+
+    def batches(self, path: Path) -> Iterator[Batch]:
+        """The table's rows. There is at least one batch, and only one of a workbook or JSON."""
+        meanings = (self.missing, self.keep, self.decimal, self.dates, self.percent)
+        options = Options(*meanings, self.category, self.number, from_file=True)
+        self.notes, rows = [], 0
         with refusing("read", path):
-            path.open("rb").close()
-            if not path.is_file():
-                raise InputError(f"{path} is a pipe or a device. Save the table to a file first.")
-            if path.suffix.lower() in (".parquet", ".pq"):
-                frames = _parquet(path)
-            elif path.suffix.lower() in WORKBOOKS:
-                frames = map(_with_numbers, self._frames(path, self._sheet(path), object))
-            else:
-                frames = self._frames(path, self._text(path, hints), "string[pyarrow]")
-            for frame in frames:
-                frame.index = pd.RangeIndex(rows, rows := rows + len(frame))
-                frame.attrs[HINTS] = dict(hints)
-                yield frame
+            if not path.is_dir():
+                path.open("rb").close()
+                if not path.is_file():
+                    raise InputError(
+                        f"{path} is a pipe or a device. Save the table to a file first."
+                    )
+            for batch in self._batches(path, options):
+                if len(batch.original):
+                    yield replace(batch, start=rows)
+                    rows += len(batch.original)
         if not rows:
             raise InputError(f"{path} has no rows.")
 
-    def _text(self, path: Path, hints: dict[str, Any]) -> Iterator[Line]:
-        encoding = self.encoding or _encoding(path)
-        try:
-            codec = codecs.lookup(encoding).name
-            if not codec.startswith("utf"):
-                self.notes.append(f"Read the text as {encoding}; --encoding overrides that.")
-            with path.open(encoding="utf-8-sig" if codec == "utf-8" else codec, newline="") as file:
-                separator = self.separator or _separator(path, file.read(_DIALECT_CHARACTERS))
-                # Where decimals have commas, spreadsheets part columns with semicolons.
-                hints["points_may_group"] = separator == ";"
-                hints["usual"] = {"decimal": "."} if separator == "," else {}
-                file.seek(0)
-                self._aligned = separator == " "
-                text = (line.expandtabs(1).strip() for line in file) if self._aligned else file
-                reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
-                for row in reader:
-                    if "".join(row).strip():
-                        yield reader.line_num, row
-        except (UnicodeError, LookupError) as error:
-            raise InputError(
-                f"{path} is not text in {encoding}. Name its encoding with --encoding."
-            ) from error
-        except csv.Error as error:
-            raise InputError(
-                f"Cannot read {path} at line {reader.line_num}: {error}. A quotation mark may be "
-                "unmatched, or --separator needed."
-            ) from error
-
-    def _sheet(self, path: Path) -> Iterator[Line]:
-        try:
-            with python_calamine.load_workbook(path) as book:
-                visible = python_calamine.SheetVisibleEnum.Visible
-                names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
-                if self.sheet is not None:
-                    if (name := cells.find(self.sheet, book.sheet_names)) is None:
-                        raise InputError(f"{path} has no sheet {self.sheet!r}. It has: {names}.")
-                    names = [name]
-                sheets = {
-                    name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names
-                }
-        except python_calamine.CalamineError as error:
-            raise InputError(f"Cannot read {path} as a workbook: {error}.") from error
-        filled = [name for name, sheet in sheets.items() if sheet.height > 1 and sheet.width > 1]
-        if len(filled) > 1:
-            raise InputError(f"{path} has tables in the sheets {filled}. Choose one with --sheet.")
-        sheet = sheets[(filled or names)[0]]
-        for number, row in enumerate(sheet.to_python(skip_empty_area=False), 1):
-            if any(str(cell).strip() for cell in row):
-                yield number, [int(c) if isinstance(c, float) and c % 1 == 0 else c for c in row]
-
-    def _frames(self, path: Path, lines: Iterator[Line], dtype: Any) -> Iterator[pd.DataFrame]:
-        top: list[Line] = []
-        for line in islice(lines, 200):
-            _require_narrow(path, len(line[1]))
-            top.append(line)
-            if len(top) > 10 and len(top) * len(line[1]) > 50_000:
-                break
-        if not top:
+    def _batches(self, path: Path, options: Options) -> Iterator[Batch]:
+        if path.is_dir() or path.suffix.lower() in arrow.SUFFIXES:
+            for table in arrow.parquet_tables(path, _batch_rows):
+                _require_narrow(path, table.num_columns)
+                names = header.column_names(table.column_names)
+                yield Batch(
+                    table, ["" if n.startswith("__index_level_") else n for n in names], 0, options
+                )
             return
-        found = Header.of(top, self.header)
-        names = self._names(path, found, top)
-        if above := found.start - (found.header is not None):
+        if path.suffix.lower() in workbook.SUFFIXES:
+            for titles, columns in self._columns(path, workbook.lines(path, self.sheet), None):
+                yield _batch(titles, columns, options, typed=True)
+            return
+        text = delimited.Text.of(path, self.encoding)
+        if not text.encoding.lower().startswith("utf"):
+            self.notes.append(f"Read the text as {text.encoding}; --encoding overrides that.")
+        if delimited.suffix_of(path) in JSON_SUFFIXES:
+            records = text.records()
+            keys = list(dict.fromkeys(chain.from_iterable(records)))
+            _require_narrow(path, len(keys))
+            values = [[record.get(key) for record in records] for key in keys]
+            yield _batch(
+                dict(zip(header.column_names(keys), keys, strict=True)), values, options, typed=True
+            )
+            return
+        dialect = delimited.Dialect.of(text, self.separator)
+        # Where decimals have commas, spreadsheets part columns with semicolons.
+        usual = {"decimal": "."} if dialect.separator == "," else {}
+        options = replace(options, usual=usual, points_may_group=dialect.separator == ";")
+        for titles, columns in self._columns(path, dialect.lines(), dialect):
+            yield _batch(titles, columns, options, typed=False)
+
+    def _columns(
+        self, path: Path, lines: Iterator[Line], dialect: delimited.Dialect | None
+    ) -> Iterator[tuple[dict[str, str], list[Sequence[Any]]]]:
+        """For each batch of a sheet or a text: the columns' names and titles, and their cells."""
+        aligned = dialect is not None and dialect.separator == " "
+        start = _start(path, lines)
+        if not (filled := [line for line in start if not header.is_empty(line[1])]):
+            return
+        top = header.without_comments(filled, aligned) if self.header is None else filled
+        found = Header.of(top, self.header, self.expected)
+        titles = self._titles(path, found, top, dialect)
+        names = header.column_names(titles)
+        used = {
+            i
+            for _, row in top[found.start :]
+            for i, cell in enumerate(row)
+            if cell != "" and cells.text(cell)
+        }
+        names = [n if cells.text(titles[i]) or i in used else "" for i, n in enumerate(names)]
+        if above := len(filled) - len(top) + found.start - (found.place is not None):
             self.notes.append(f"Skipped {above} line(s) of titles or units above the data.")
-        lines, size = chain(top[found.start :], lines), _BATCH_CELLS // len(names) + 2
-        batch, counts = list(islice(lines, size)), Counter[str]()
+        first = top[found.start][0] if found.place is None else top[found.start - 1][0] + 1
+        body = self._with_gaps(chain((line for line in start if line[0] >= first), lines))
+        size, counts = _batch_rows(len(names)) if dialect else None, Counter[str]()
+        batch = list(islice(body, size))
         while batch:
-            following = list(islice(lines, size))
-            if not following and header.is_total(batch[-1][1], batch[:-1]):
-                self.notes.append(f"Skipped line {batch.pop()[0]}, which is a total.")
-            rows = _rectangular(path, batch, names, counts, self._aligned)
-            if rows:
+            following = list(islice(body, size))
+            if size is None or len(following) < size:  # footnotes may begin in either
+                batch, following = self._above_notes([*batch, *following], found, len(names)), []
+            if rows := _rectangular(path, batch, names, found, counts, aligned):
                 columns = zip(names, zip(*rows, strict=True), strict=True)
-                yield pd.DataFrame({n: pd.Series(c, dtype=dtype) for n, c in columns if n})
+                yield (
+                    {n: t for n, t in zip(names, titles, strict=True) if n},
+                    [c for n, c in columns if n],
+                )
             batch = following
         self.notes += [note.format(count) for note, count in counts.items()]
 
-    def _names(self, path: Path, found: Header, top: list[Line]) -> list[str]:
-        """A name for each column; ``""`` for one that has neither a name nor any cells."""
+    def _with_gaps(self, lines: Iterator[Line]) -> Iterator[Line]:
+        """The lines, with empty ones only if `every_row` is wanted and a filled one follows."""
+        held: list[int] = []
+        for line in lines:
+            if not header.is_empty(line[1]):
+                if held:
+                    yield from ((number, []) for number in held)
+                    held = []
+                yield line
+            elif self.every_row:
+                held.append(line[0])
+
+    def _above_notes(self, lines: list[Line], found: Header, width: int) -> list[Line]:
+        end = found.end(lines, width, self.every_row)
+        if below := [number for number, row in lines[end:] if row]:
+            where = f"line {below[0]}" if len(below) == 1 else f"lines {below[0]} to {below[-1]}"
+            self.notes.append(f"Skipped {where}, a total or footnote below the data.")
+        return lines[:end]
+
+    def _titles(
+        self, path: Path, found: Header, top: list[Line], dialect: delimited.Dialect | None
+    ) -> list[str]:
+        """Each column's heading, as it is written."""
         rows = [row for _, row in top[found.start :]]
-        if found.header is not None:
-            used = {i for row in rows for i, cell in enumerate(row) if cells.text(cell)}
-            names = enumerate(header.column_names(found.header))
-            return [name if found.header[i] or i in used else "" for i, name in names]
+        if found.place is not None:
+            titles = [c if isinstance(c, str) else cells.text(c) for c in top[found.place][1]]
+            # R writes no heading over its rows' names. Nor has a decimal comma one over its digits.
+            if (
+                dialect
+                and (dialect.quoted or dialect.separator != ",")
+                and _have_names(rows, len(titles))
+            ):
+                self.notes.append(
+                    "The header is one cell short, so the first column names the rows."
+                )
+                return ["", *titles]
+            return titles
         width = Counter(map(len, rows)).most_common(1)[0][0]
         choices = self.names or [[f"column{i + 1}" for i in range(width)]]
         fitting = next((list(names) for names in choices if len(names) == width), None)
@@ -208,32 +253,46 @@ class Reader:
         return fitting
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(_ENCODING_BYTES)
-    found = chardet.detect(start, max_bytes=_ENCODING_BYTES, include_encodings=_ENCODINGS.split())
-    if found["encoding"] is None:
-        raise InputError(f"{path} is not a text file, a workbook (.xlsx) or Parquet (.parquet).")
-    return "utf-8" if found["encoding"] == "ascii" else str(found["encoding"])
-
-
-def _separator(path: Path, start: str) -> str:
-    # Spaces part columns only in a file whose name promises nothing else.
-    choices = ",;\t|" + " " * (path.suffix.lower() not in (".csv", ".tsv", ".tab"))
-    whole = start.splitlines()[: -1 if len(start) == _DIALECT_CHARACTERS else None] or [start]
-    # The sniffer knows only single characters, so a line aligned with blanks gets single spaces.
-    aligned = (
-        " ".join(s.split()) if " " in choices and re.search(r"\S  +\S", s) else s for s in whole
+def _batch(titles: dict[str, str], columns: list[Any], options: Options, typed: bool) -> Batch:
+    """A repeated title gives way to the column's distinct name."""
+    counts = Counter(titles.values())
+    shown = [title if counts[title] == 1 else name for name, title in titles.items()]
+    arrays = [arrow.to_array(c) if typed else pa.array(c, pa.string()) for c in columns]
+    return Batch(
+        pa.table(arrays, names=shown), list(titles), 0, options, columns if typed else None
     )
-    sample = "\n".join(line.strip(" ") for line in aligned).replace("\0", "")
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=list(choices))
-    if dialect is None:
-        raise InputError(f"Cannot tell what separates the columns of {path}. Give --separator.")
-    return str(dialect.delimiter or "\x1f")  # a single column
+
+
+def _batch_rows(columns: int) -> int:
+    return max(LEAST_ROWS, _BATCH_CELLS // max(1, columns))
+
+
+def _start(path: Path, lines: Iterator[Line]) -> list[Line]:
+    """Enough lines to find the header in."""
+    start, filled, size = [], 0, 0
+    for line in lines:
+        _require_narrow(path, len(line[1]))
+        start.append(line)
+        if not header.is_empty(line[1]):
+            filled, size = filled + 1, size + sum(cell != "" for cell in line[1])
+        if filled >= _TOP_LINES or (filled > 10 and size > _TOP_CELLS):
+            break
+    return start
+
+
+def _have_names(rows: list[Sequence[Any]], width: int) -> bool:
+    """Whether the rows have one cell more than `width`, of which the first is each row's own."""
+    longer = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
+    return longer and len({row[0] for row in rows}) == len(rows)
 
 
 def _rectangular(
-    path: Path, lines: list[Line], names: list[str], counts: Counter[str], aligned: bool
+    path: Path,
+    lines: list[Line],
+    names: list[str],
+    found: Header,
+    counts: Counter[str],
+    aligned: bool,
 ) -> list[Sequence[Any]]:
     """The rows with a cell for each name. What had to be skipped or filled is counted."""
     width, rows = len(names), []
@@ -242,10 +301,10 @@ def _rectangular(
         if len(row) == width and not unnamed:
             rows.append(row)
             continue
-        if len(row) < width and (str(row[0]).startswith("#") or (len(row) == 1 and width > 2)):
+        if len(row) < width and found.is_note(row, width):
             counts["Skipped {:,} line(s) of comment among the data."] += 1
             continue
-        if any(names[len(row) :]):
+        if row and any(names[len(row) :]):
             if aligned:
                 raise InputError(
                     f"Line {number} of {path} has {len(row)} of {width} cells, and with spaces "
@@ -260,33 +319,6 @@ def _rectangular(
             )
         rows.append(row[:width])
     return rows
-
-
-def _with_numbers(frame: pd.DataFrame) -> pd.DataFrame:
-    """A sheet's cells, with a numeric dtype for each column that holds only true numbers."""
-    for name, column in frame.items():
-        filled = column.mask(column == "")
-        if pd.api.types.infer_dtype(filled) in ("integer", "floating", "mixed-integer-float"):
-            frame[name] = pd.to_numeric(filled)
-    return frame
-
-
-def _parquet(path: Path) -> Iterator[pd.DataFrame]:
-    try:
-        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            names = file.schema_arrow.names
-            _require_narrow(path, len(names))
-            kept = [name for name in names if not name.startswith("__index_level_")]
-            for batch in file.iter_batches(_BATCH_CELLS // max(1, len(kept)) + 1, columns=kept):
-                frame = batch.to_pandas(ignore_metadata=True, types_mapper=_whole_numbers)
-                yield frame.set_axis(header.column_names([cells.text(n) for n in frame]), axis=1)
-    except pa.ArrowException as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from error
-
-
-def _whole_numbers(kind: pa.DataType) -> pd.ArrowDtype | None:
-    """Keeps long ids exact in a column with gaps, which pandas would turn into floats."""
-    return pd.ArrowDtype(kind) if pa.types.is_integer(kind) else None
 
 
 def _require_narrow(path: Path, columns: int) -> None:
