@@ -297,3 +297,20 @@ def test_a_full_disk_is_one_line(run, table, tmp_path, monkeypatch):
             results.append(run(line))
     for code, _, err in results:
         assert (code, err.count("\n"), "No space left" in err) == (1, 1, True)
+
+
+def test_each_rows_exposure_scales_its_prediction(run, table, tmp_path):
+    years = np.random.default_rng(1).uniform(1, 3, 80).round(2)
+    table = table.assign(years=years, height=(table["height"] + 9) * years)
+    table[:50].to_csv(tmp_path / "trees.csv", index=False)
+    table[50:].to_csv(tmp_path / "held.csv", index=False)
+    data = inputs.for_fitting(tmp_path / "trees.csv", {"target": "height", "exposure": "years"})
+    model = inputs.new_model(data, {"method": "laplace", "hidden": "4", "effort": "quick"})
+    model.fit(data.X, data.y, exposure=data.roles["exposure"]).save(tmp_path / "model.dub")
+    (tmp_path / "new.csv").write_text("size,kind,Years\n5,oak,1\n5,oak,4\n")
+    for line in ("predict", "predict --calibrate held.csv", "suggest -n 2"):
+        found = json.loads(run(f"{line} model.dub new.csv --json")[1])
+        one, four = sorted(found, key=lambda row: row["Years"])
+        assert four["prediction"] == pytest.approx(4 * one["prediction"])
+    (tmp_path / "new.csv").write_text("size,kind\n5,oak\n")
+    assert "lacks the column 'years'" in run("predict model.dub new.csv")[2]

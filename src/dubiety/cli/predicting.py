@@ -54,7 +54,7 @@ def predict(
         data = inputs.for_model(held_out, model, shared)
         if inputs.seen_share(model, data.X) > inputs.SEEN:
             raise InputError(f"The model was fitted to rows of {held_out}. Calibrate on new ones.")
-        predictive = _predictive(model, model.encode(data.X), data.roles.get("exposure"))
+        predictive = model.predict_encoded(model.encode(data.X), data.roles.get("exposure"))
         wanted = replace(wanted, calibrated=conformal.calibrate(model, predictive, data.y))
     reader, flagged = replace(inputs.reader_for(shared, model), every_row=True), 0
 
@@ -114,11 +114,6 @@ def _needed(model: BayesianEstimator, batch: Batch) -> pd.DataFrame:
     return batch.frame([*(c.name for c in (*encoder.columns, *encoder.constants)), *exposure])
 
 
-def _predictive(model: BayesianEstimator, x: np.ndarray, exposure: np.ndarray | None) -> Predictive:
-    given = {} if exposure is None else {"exposure": exposure}
-    return model.predict_encoded(x, **given)
-
-
 def _extended(
     model: BayesianEstimator, original: pa.Table, spelling: Spelling, wanted: Wanted
 ) -> Iterator[pa.Table]:
@@ -128,7 +123,7 @@ def _extended(
     for rows in budget.spans(len(frame), max(LEAST_ROWS, min(_ROWS, _CELLS // encoder.width))):
         some, part = frame.iloc[rows], {name: column[rows] for name, column in values.items()}
         x = encoder.encode(some, part)
-        predictive = _predictive(model, x, None if exposure is None else exposure[rows])
+        predictive = model.predict_encoded(x, None if exposure is None else exposure[rows])
         added = (_classes if predictive.is_classification else _numbers)(predictive, wanted)
         added["unusual"] = encoder.unusual(some, part)
         if clashes := added.keys() & set(original.column_names):

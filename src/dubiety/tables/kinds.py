@@ -69,8 +69,9 @@ def role_of_numbers(column: pd.Series, values: np.ndarray, most_labels: int) -> 
     repeated = distinct <= min(max(5, len(known) / 3), most_labels)
     if _ID_NAME.search(words) and not _UNIT_IN_NAME.search(name):
         return "label" if repeated else "id"
-    if distinct == len(known) > 5 and (_COUNTER_NAME.search(words) or _are_padded_codes(column, 0)):
-        rising = (np.diff(known) > 0).all() and not _UNIT_IN_NAME.search(name)
+    own = distinct > max(5, 0.9 * len(known))  # a few rows may have been copied
+    if own and (_COUNTER_NAME.search(words) or _are_padded_codes(column, 0)):
+        rising = (np.diff(known) > 0).mean() > 0.9 and not _UNIT_IN_NAME.search(name)
         return "id" if rising or np.ptp(known) < 2 * distinct else "quantity"
     if repeated and (_CODE_NAME.search(words) or _are_padded_codes(column, distinct)):
         return "label"
