@@ -240,7 +240,8 @@ def test_sampled_rows_directions_and_passes_estimate_the_curvature():
 
 
 def test_sampled_positions_estimate_a_convolution(monkeypatch):
-    net, x = nn.Conv1d(1, 1, 2).double(), torch.randn(400, 1, 20).double() + 1
+    net = Custom(lambda m, x: 2 * m.a(x), a=nn.Conv1d(1, 1, 2)).double()  # not an output layer
+    x = torch.randn(400, 1, 20).double() + 1
     exact = curvature_of(fitted(net, x, net(x).detach(), "kronecker"))
     monkeypatch.setattr(sums, "_POSITIONS", 2000)
     found = curvature_of(fitted(net, x, net(x).detach(), "kronecker"))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dubiety.data import Data
-from dubiety.inference import training
+from dubiety.inference import starts, training
 from dubiety.laplace.gauss_newton import measure
 from dubiety.laplace.noise_level import NoiseLevel
 from dubiety.laplace.scales import Scales
@@ -36,7 +36,8 @@ class Evidence:
         self.model, self.scheme, self.generator = model, scheme, generator
         self.scales = Scales.of(model, scheme.blocks)
         start = replace(model, data=model.data.spread(16 if model.pretrained else 4096))
-        self.weights, self.h = start.start(1, generator)[0].tensor_split([model.network.size])
+        state = starts.initial(start, 1, generator)[0]
+        self.weights, self.h = state.tensor_split([model.network.size])
         self.learns = self.scales.anchor is not None or len(self.h) > 0
         self._noise: NoiseLevel | None = None
         self._mode: Tensor | None = None  # of the hyperparameters
@@ -57,8 +58,8 @@ class Evidence:
         if not self._trained and self.scales.anchor is not None and not len(self.h):
             # With few rows, the starting scales would pull a deep network to zero, which is a mode.
             # A noise that is learned prevents that by itself.
-            faint = self.model.prior_weight**2
-            self.scales = replace(self.scales, precisions=self.scales.precisions * faint)
+            weak = training.prior_weight(self.model) ** 2
+            self.scales = replace(self.scales, precisions=self.scales.precisions * weak)
         model, state = self._conditional(), self._state(self.weights)
         size, settings = model.network.size, (plan, self.generator, advance)
         if self._trained:
@@ -66,7 +67,7 @@ class Evidence:
             rates[size:] = 0
             state = training.ascend(model, training.of_joint(model), state, rates, *settings)
         else:
-            state, self._trained = training.train(model.for_warm_start(), state, *settings), True
+            state, self._trained = training.warm_start(model, state, *settings), True
         self.weights = state[0, :size]
 
     def polish(self) -> float:

@@ -15,6 +15,7 @@ from dubiety.model.distributions.counts import Counts
 from dubiety.model.distributions.observation import PADDING, Choices, LocationScale
 from dubiety.model.likelihoods import Categorical, Likelihood
 from dubiety.model.likelihoods.base import differentiate
+from dubiety.network.jacobians.layers import WeightBlock
 from dubiety.runtime import budget, randomness
 
 # Beyond this many outputs, the observed information is a diagonal, found from so many directions.
@@ -92,6 +93,20 @@ class Fisher:
         values, basis = torch.linalg.eigh((products + products.mT) / 2 + kinks.diag_embed())
         return cls(values.clamp(min=0).sqrt().to(f), basis=basis.to(f))
 
+    def by_position(self, block: WeightBlock) -> "Fisher | None":
+        """With each position of the output layer `block` as a row, if no two are coupled."""
+        units = block.shape[1]
+        if self.root.shape[1] == units:
+            return self
+        if self.basis is not None:
+            return None
+        root = block.by_position(self.root).flatten(0, 1)
+        if self.probs is None or self.classes is None:
+            return Fisher(root)
+        if (self.classes.classes, self.classes.axis == 1) != (units, block.units_first):
+            return None
+        return Fisher(root, block.by_position(self.probs).flatten(0, 1), Categorical())
+
     def times(self, vectors: Tensor) -> Tensor:
         """A square root of each row's matrix, times `vectors` ``(..., N or 1, O)``."""
         scaled = self.root * vectors
@@ -134,7 +149,7 @@ class Fisher:
         if self.probs is None:
             return self.diagonal.sum(0).diag()
         others = (self.root.square().T @ self.probs).fill_diagonal_(0)
-        if self.classes is not None:
+        if self.classes is not None and self.classes.classes:
             places = self.classes.by_position(self.root[0])
             places = self.classes.as_outputs(torch.ones_like(places).cumsum(0))
             others *= places[:, None] == places

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from dubiety.laplace.linalg.dense import DenseCovariance, WoodburyCovariance
 from dubiety.laplace.linalg.kronecker import KroneckerCovariance
+from dubiety.laplace.outputs import LayerSpread
 from dubiety.network import Layout
 from dubiety.network.jacobians.layers import WeightBlock
 from dubiety.network.jacobians.linearisation import Linearisation, outer, with_ones
@@ -35,6 +37,10 @@ class WeightGaussian(ABC):
     @abstractmethod
     def values_per_row(self, outputs: int) -> int:
         """Roughly how many numbers `spread` holds for each row, besides the activations."""
+
+    def output_layer(self, linear: Linearisation) -> LayerSpread | None:
+        """The output layer's share of `spread`, if it is independent of the other weights."""
+        return None
 
     def named(self, layout: Layout, vectors: Sequence[Tensor]) -> dict[str, Tensor]:
         """`vectors` as parameters ``(n, *shape)``."""
@@ -64,6 +70,19 @@ class BlockGaussian(WeightGaussian):
     def solve(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         return [p.solve(v.to(p.variance)) for p, v in zip(self.parts, vectors, strict=True)]
 
+    def output_layer(self, linear: Linearisation) -> LayerSpread | None:
+        for block, part in zip(self.blocks, self.parts, strict=True):
+            if block.final:
+                a, variance = _rotated(linear, block, part)[0], part.variance[0]
+                basis = None if part.left is None else part.left[0]
+                whitened = a.detach() * self._column_std
+                return LayerSpread(block, a.square() @ variance.T, basis, whitened)
+        return None
+
+    @cached_property
+    def _column_std(self) -> Tensor:
+        return self.only(final=True).parts[0].variance[0].mean(0).sqrt()
+
     def values_per_row(self, outputs: int) -> int:
         layers = sum(b.shape[0] * b.shape[1] for b in self.blocks if b.is_layer and not b.final)
         return outputs * (2 * layers + sum(b.size for b in self.blocks if not b.is_layer) + 1)
@@ -72,9 +91,14 @@ class BlockGaussian(WeightGaussian):
         rows, outputs = linear.output.shape
         total = linear.output.new_zeros(rows, *[outputs] * (2 - marginal))
         parts = dict(zip(self.blocks, self.parts, strict=True))
-        for block in (b for b in self.blocks if b.final):
-            total = total + _final(parts[block], _rotated(linear, block, parts[block]), marginal)
-        if hidden := [b for b in self.blocks if b.is_layer and not b.final]:
+        direct = [b for b in self.blocks if b.final and (marginal or b.shape[1] == outputs)]
+        for block in direct:
+            layer = self.output_layer(linear)
+            assert layer is not None
+            total = total + (
+                block.as_outputs(layer.variance) if marginal else layer.covariance[:, 0]
+            )
+        if hidden := [b for b in self.blocks if b.is_layer and b not in direct]:
             for block, g in zip(hidden, linear.stacked_signals(hidden, linear.axes()), strict=True):
                 a = _rotated(linear, block, parts[block])
                 total = total + _hidden(parts[block], a, g, marginal)
@@ -126,15 +150,6 @@ def _rotated(linear: Linearisation, block: WeightBlock, part: KroneckerCovarianc
 def _times(values: Tensor, basis: Tensor | None) -> Tensor:
     """`values` ``(..., groups, N, positions, width)`` in each group's `basis`."""
     return values if basis is None else (values.flatten(-3, -2) @ basis).view(values.shape)
-
-
-def _final(part: KroneckerCovariance, a: Tensor, marginal: bool) -> Tensor:
-    """The output layer's share, which needs no backward pass."""
-    variance = a[0, :, 0].square() @ part.variance[0].T
-    if part.left is None:
-        return variance if marginal else variance.diag_embed()
-    left = part.left[0]
-    return variance @ left.square().T if marginal else (left * variance[:, None]) @ left.T
 
 
 def _hidden(part: KroneckerCovariance, a: Tensor, g: Tensor, marginal: bool) -> Tensor:

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubiety import data
 from dubiety.errors import InputError, require_count
 from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.laplace.evidence import Evidence
+from dubiety.laplace.fisher import is_location_scale
+from dubiety.laplace.narrowing import narrowed
 from dubiety.laplace.noise_level import is_plain
-from dubiety.laplace.posterior import Linearised
-from dubiety.laplace.structure import STRUCTURES, Scheme
+from dubiety.laplace.posterior import FEW_OUTPUTS, Linearised
+from dubiety.laplace.structure import SMALL, STRUCTURES, Scheme
 from dubiety.model.joint import Model
 from dubiety.network.jacobians.linearisation import input_gradients, rows_at_once
 from dubiety.runtime.checkpoints import resuming
@@ -21,8 +24,8 @@ from dubiety.runtime.checkpoints import resuming
 # Training: its least steps; its rounds, and the least steps of one; the first round's extra length,
 # in rounds; and how many of the last have the full curvature, where the others have Kronecker's.
 _STEPS, _ROUNDS, _ROUND_STEPS, _HEAD_START, _EXACT_ROUNDS = 6000, 20, 100, 2, 4
-# With at most this many weights or rows, any curvature is cheap.
-_SMALL = 200
+# A prediction's draws: usually, and at least; and the most logits that they give one label.
+_DRAWS, _FEWEST_DRAWS, _MOST_LOGITS = 64, 8, 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +42,11 @@ class Laplace(Method):
         probes: Backward passes for each row, for a Kronecker or diagonal curvature. With one for
             each output it is exact; fewer take random directions. By default, few rows get many.
         draws: How many draws of the outputs a prediction mixes, unless it is exactly normal.
-        narrow: For classes, whether `predict` narrows the logits' spread until, on the training
-            rows, it stays near the mode's probabilities. A confident classifier needs that.
+            By default 64, or as few as 8 where a row has many labels or very many classes.
+        narrow: For classes without validation rows, whether the spread is cut until it scores the
+            training rows about as well as the mode does. A confident classifier needs that.
+        epochs: Passes over the data, if the network is not pretrained. By default, by its size.
+        batch_size: Rows in each training step. By default, by the size of the data.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise = dubiety.likelihoods.Gaussian(std=1.0)
@@ -52,7 +58,7 @@ class Laplace(Method):
     name = "laplace"
     structure: str = "auto"
     probes: int | None = None
-    draws: int = 64
+    draws: int | None = None
     narrow: bool = True
     epochs: int | None = None
     batch_size: int | None = None
@@ -62,7 +68,8 @@ class Laplace(Method):
             raise InputError(
                 f"structure must be one of {', '.join(STRUCTURES)}, not {self.structure!r}."
             )
-        require_count("draws", self.draws, 2)
+        if self.draws is not None:
+            require_count("draws", self.draws, 2)
         if self.probes is not None:
             require_count("probes", self.probes)
 
@@ -71,20 +78,20 @@ class Laplace(Method):
         evidence = Evidence(model, scheme, run.generator)
         training = _tune(evidence, run) if model.pretrained else self._train(evidence, run)
         results, notes = _findings(evidence)
+        by_layer = _draws_by_layer(model, scheme)
         posterior = Linearised(
             predictor=model.predictor,
             gaussian=evidence.precision.inverse(),
             hyperparameters=evidence.h,
-            draws=self.draws,
+            draws=self.draws or _enough_draws(model, scheme, by_layer),
+            by_layer=by_layer,
             notes={"training": training} | scheme.notes() | notes,
             results=results,
         )
-        if self.narrow and model.likelihood.has_classes:
-            work = model.network.size * math.prod(model.network.output_shape)
-            sample = model.data.spread(max(32, min(256, int(6e8 / work))))
-            posterior.narrow(sample.x, sample.y, len(model.data))
-            posterior.notes["predictions"] = f"logits' spread times {posterior.narrowed:.2f}"
-        return posterior
+        return narrowed(posterior, model) if self.narrow and run.validation is None else posterior
+
+    def passes_once(self, model: Model) -> bool:
+        return model.pretrained and model.likelihood.has_classes  # a noise takes further passes
 
     def _train(self, evidence: Evidence, run: Run) -> str:
         """Alternate between the weights and the hyperparameters."""
@@ -92,12 +99,12 @@ class Laplace(Method):
         plan = training.Plan.for_model(model, run.effort, self.epochs, self.batch_size, _STEPS)
         rounds = max(1, min(round(_ROUNDS * run.effort**0.5), plan.steps // _ROUND_STEPS))
         rounds = rounds if evidence.learns else 1
-        small = model.network.size <= _SMALL
+        small = model.network.size <= SMALL
         # The first round is longer: the evidence would prune what has not yet learned anything.
         first, *rest = torch.arange(plan.steps).tensor_split(rounds + _HEAD_START)[_HEAD_START:]
         lengths = [int(first[-1]) + 1 if rest else plan.steps, *map(len, rest)]
         rough = scheme
-        if scheme.structure == "full" and not small and len(model.data) > _SMALL:
+        if scheme.structure == "full" and not small and len(model.data) > SMALL:
             rough = Scheme.for_model(model, "kronecker", None, run.effort)
         with run.progress("Training", plan.steps) as advance:
             rounds_left = resuming(
@@ -111,6 +118,27 @@ class Laplace(Method):
                     _converge(evidence, 30 if small else 1)
             evidence.measure(scheme)
         return f"{plan}, in {rounds} round(s), and then Gauss-Newton steps"
+
+
+def _draws_by_layer(model: Model, scheme: Scheme) -> bool:
+    """Whether a row's whole covariance would be too large, needless, or depend on its length."""
+    network, shape = model.network, model.network.output_shape
+    if is_location_scale(model.likelihood):
+        return False  # each target needs only its own variance
+    lengths = [part.shape[1:2] for part in data.parts(model.data.sample.x)]
+    has_positions = len(shape) > 1 or (network.structure.last is None and shape in lengths)
+    return has_positions or math.prod(shape) > FEW_OUTPUTS or scheme.is_output_layer
+
+
+def _enough_draws(model: Model, scheme: Scheme, by_layer: bool) -> int:
+    """Four for each of the output layer's units give every position its exact covariance."""
+    outputs, count = math.prod(model.network.output_shape), _DRAWS
+    units = next((block.shape[1] for block in scheme.blocks if block.final), outputs)
+    if by_layer and scheme.is_output_layer and units < outputs:
+        count = min(count, 4 * units)
+    if by_layer:
+        count = min(count, _MOST_LOGITS // (getattr(model.likelihood, "classes", None) or units))
+    return max(_FEWEST_DRAWS, count)
 
 
 def _converge(evidence: Evidence, rounds: int) -> None:
@@ -157,7 +185,7 @@ def _findings(evidence: Evidence) -> tuple[dict[str, Any], dict[str, str]]:
         results["relevance"] = relevance
         best = relevance.argsort(descending=True)[:10].tolist()
         shown = ", ".join(f"{i}: {relevance[i]:.2f}" for i in best)
-        notes["input relevance"] = shown + ", ..." * (len(relevance) > len(best))
+        notes["input relevance"] = shown if len(relevance) == len(best) else f"{shown}, ..."
     return results, notes
 
 

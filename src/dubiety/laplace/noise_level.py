@@ -3,12 +3,12 @@
 import math
 from functools import cached_property
 
-import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
 
 from dubiety.data import Data
+from dubiety.inference.hyperparameters import fitted_hyperparameters
 from dubiety.laplace.fisher import Fisher, is_location_scale
 from dubiety.model.distributions.observation import LocationScale
 from dubiety.model.joint import Model
@@ -44,10 +44,9 @@ class NoiseLevel:
         stated = getattr(likelihood, "noise_prior", None) is not None
         if is_plain(likelihood) and not stated and rows.weight is None:
             return  # the start is the mode
-        start = self._mode[0].double().numpy(force=True)
-        bounds = [(value - 12, value + 12) for value in start]
-        found = optimize.minimize(self._loss, start, jac=True, method="L-BFGS-B", bounds=bounds)
-        self._mode = self._mode.new_tensor(found.x)[None]
+        self._mode = fitted_hyperparameters(
+            likelihood, self._f, rows.y, rows.weight, factor=factor, start=self._mode
+        )
 
     @cached_property
     def power(self) -> float:
@@ -119,8 +118,3 @@ class NoiseLevel:
     def _gradient(self, h: Tensor) -> Tensor:
         by_h = self._likelihood.gradient(self._f, self._y, h, self._weight)[1]
         return self._factor * by_h + self._likelihood.prior_gradient(h)
-
-    def _loss(self, values: np.ndarray) -> tuple[float, np.ndarray]:
-        h, count = self._mode.new_tensor(values)[None], self._factor * self._y.numel()
-        value = self.log_likelihood(h[0]) + float(self._likelihood.log_prior(h))
-        return -value / count, -self._gradient(h)[0].double().numpy(force=True) / count

@@ -1,53 +1,119 @@
 """From a Gaussian over the network's outputs to the mixture that predicts the targets."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
 
+from dubiety.inference.calibration import Calibration
 from dubiety.laplace.fisher import is_location_scale
-from dubiety.model.distributions.observation import PADDING, Choices, LocationScale, Observation
-from dubiety.model.likelihoods import Likelihood
+from dubiety.model.distributions.observation import LocationScale, Observation
 from dubiety.model.predictor import Predictor
+from dubiety.network.jacobians.layers import WeightBlock
+
+
+@dataclass(frozen=True)
+class LayerSpread:
+    """The output layer's deviations, at each of ``P`` positions of its ``U`` units.
+
+    They are independent along the columns of `basis`, with variances `along` ``(N, P, U)``.
+    Positions are correlated about as their `whitened` inputs ``(N, P, K)`` are.
+    """
+
+    block: WeightBlock
+    along: Tensor
+    basis: Tensor | None  # `None` for the identity
+    whitened: Tensor
+
+    def __getitem__(self, rows: slice) -> "LayerSpread":
+        return replace(self, along=self.along[rows], whitened=self.whitened[rows])
+
+    @property
+    def variance(self) -> Tensor:
+        return self.along if self.basis is None else self.along @ self.basis.square().T
+
+    @property
+    def covariance(self) -> Tensor:
+        if self.basis is None:
+            return self.along.diag_embed()
+        return (self.basis * self.along[:, :, None]) @ self.basis.T
+
+    def halves(self, count: int) -> Tensor:
+        """One of each opposite pair among `count` draws, ``(count / 2, N, O)``.
+
+        Every position has the same points, so its own distribution depends on no other. A random
+        projection of its inputs says which of a pair comes first, which couples the positions.
+        """
+        units, columns = self.along.shape[2], self.whitened.shape[2]
+        points, planes = (_points(count, n)[: count // 2].to(self.along) for n in (units, columns))
+        std = (self.along + torch.finfo(points.dtype).tiny).sqrt()
+        sides = torch.ones_like(points[0, 0]).copysign(self.whitened @ planes.T)
+        drawn = points[:, None, None] * std
+        drawn = drawn if self.basis is None else drawn @ self.basis.T
+        return self.block.as_outputs(drawn * sides.movedim(2, 0)[..., None])
 
 
 @dataclass(frozen=True)
 class Outputs:
     """``mean (N, O)``, plus noise with this `spread`, plus one of the `deviations` ``(S, N, O)``.
 
-    The spread is a covariance ``(N, O, O)``, or variances ``(N, O)``.
+    The spread is a covariance ``(N, O, O)``, variances ``(N, O)``, or that of the output layer.
     """
 
     mean: Tensor
-    spread: Tensor
+    spread: Tensor | LayerSpread | None
     deviations: Tensor | None
 
     def __getitem__(self, rows: slice) -> "Outputs":
+        spread = None if self.spread is None else self.spread[rows]
         deviations = None if self.deviations is None else self.deviations[:, rows]
-        return Outputs(self.mean[rows], self.spread[rows], deviations)
+        return Outputs(self.mean[rows], spread, deviations)
+
+    @property
+    def covariance(self) -> Tensor | None:
+        """Each row's, if it is held whole."""
+        return self.spread if isinstance(self.spread, Tensor) and self.spread.ndim == 3 else None
 
     @property
     def variance(self) -> Tensor:
+        assert isinstance(self.spread, Tensor)
         own = self.spread if self.spread.ndim == 2 else self.spread.diagonal(0, 1, 2)
         own = own.double().clamp(min=0)
         return own if self.deviations is None else own + self.deviations.square().mean(0)
 
+    def corrected(self, calibration: Calibration) -> "Outputs":
+        factor, spread = calibration.spread / calibration.temperature, self.spread
+        if isinstance(spread, LayerSpread):
+            spread = replace(spread, along=spread.along * factor**2)
+        elif spread is not None:
+            spread = spread * factor**2
+        deviations = None if self.deviations is None else self.deviations * factor
+        return Outputs(self.mean / calibration.temperature, spread, deviations)
+
     def draws(self, count: int) -> Tensor:
-        """Zero-mean draws ``(count, N, O)``. Every row has the same underlying numbers."""
-        points = _points(count, self.mean.shape[1]).to(self.mean)
-        if self.spread.ndim == 3:
-            root = _cholesky(self.spread).to(points)
+        return self.mean + self.offsets(count)
+
+    def offsets(self, count: int) -> Tensor:
+        """Zero-mean draws ``(count, N, O)``, in opposite pairs. All rows share their numbers."""
+        parts = [] if self.spread is None else [self._halves(self.spread, count)]
+        if self.deviations is not None:
+            parts.append(self.deviations[torch.arange(count // 2) % len(self.deviations)])
+        half = sum(parts[1:], parts[0])
+        return torch.cat([half, -half])
+
+    def _halves(self, spread: Tensor | LayerSpread, count: int) -> Tensor:
+        if isinstance(spread, LayerSpread):
+            return spread.halves(count)
+        points = _points(count, self.mean.shape[1])[: count // 2].to(self.mean)
+        if spread.ndim == 3:
+            root = _cholesky(spread).to(points)
             return (points @ root.flatten(0, 1).T).view(len(points), *self.mean.shape)
-        own = points[:, None] * self.spread.clamp(min=torch.finfo(points.dtype).tiny).sqrt()
-        if self.deviations is None:
-            return own.to(points)
-        half = self.deviations[torch.arange(len(points) // 2) % len(self.deviations)]
-        return own.to(points) + torch.cat([half, -half])
+        return (points[:, None] * spread.clamp(min=torch.finfo(points.dtype).tiny).sqrt()).to(
+            points
+        )
 
 
 @dataclass(frozen=True)
@@ -69,7 +135,7 @@ class CorrelatedNormal(LocationScale):
 
 
 def integrate(
-    predictor: Predictor, outputs: Outputs, h: Tensor, draws: int, narrowed: float, smoothing: float
+    predictor: Predictor, outputs: Outputs, h: Tensor, draws: int, smoothing: float
 ) -> Observation:
     """The targets' distribution. Normal noise about a normal mean is integrated exactly.
 
@@ -78,51 +144,25 @@ def integrate(
     """
     likelihood, f = predictor.likelihood, outputs.mean[None]
     if not is_location_scale(likelihood):
-        f = f + narrowed * outputs.draws(draws)
+        f = outputs.draws(draws)
         return predictor.given(f, h.expand(len(f), -1))
-    f, h = f.double(), h[None].double()
+    f, h = f.double(), h.double()
     family: Any = likelihood.given(f, h)
     targets, normal = family.loc.shape[2], family.df is None
     latent = outputs.variance[None, :, :targets] * (1 if normal else smoothing)
     if likelihood.varies or not normal:
-        drawn = outputs.draws(draws).double()
+        drawn = outputs.offsets(draws).double()
         drawn[..., :targets] *= 0 if normal else (1 - smoothing) ** 0.5
         family = likelihood.given(f + drawn, h.expand(len(drawn), -1))
     widening = latent if family.df is None else latent * (1 - 2 / family.df)
     scale = (family.scale.square() + widening).sqrt()
     family = replace(family, scale=scale, latent_variance=latent)
-    if len(family.loc) == 1 and outputs.spread.ndim == 3 and targets > 1:
-        correlation = outputs.spread / (scale[0, :, :, None] * scale[0, :, None])
+    if len(family.loc) == 1 and outputs.covariance is not None and targets > 1:
+        correlation = outputs.covariance / (scale[0, :, :, None] * scale[0, :, None])
         correlation = correlation.diagonal_scatter(torch.ones_like(scale[0]), 0, 1, 2)
-        root = _cholesky(correlation, outputs.spread.dtype)[None]
+        root = _cholesky(correlation, outputs.covariance.dtype)[None]
         family = CorrelatedNormal(family.loc, scale, None, latent, root)
     return predictor.outward(family)
-
-
-def narrowing(
-    likelihood: Likelihood, mean: Tensor, deviations: Tensor, y: Tensor, h: Tensor, rows: int
-) -> float:
-    """The factor, at most 1, on `deviations` ``(S, N, O)`` of the logits of some training `rows`.
-
-    A confident classifier has almost no curvature, but a loss that rises steeply further out, so
-    its Gaussian misclassifies training rows that the posterior does not. A mean over the rows is
-    known to about ``1 / sqrt(rows)``. That is the most, in nats for each label, by which the
-    prediction may diverge from the mode's probabilities there.
-    """
-    mean, deviations, h = mean.double()[None], deviations.double(), h.double()[None]
-
-    def log_probs(f: Tensor) -> Tensor:
-        family = likelihood.given(f, h)
-        assert isinstance(family, Choices)
-        return family.log_probs.logsumexp(0)[y != PADDING] - math.log(len(f))
-
-    at_mode = log_probs(mean)
-
-    def excess(factor: float) -> float:
-        gaps = at_mode - log_probs(mean + factor * deviations)
-        return float((at_mode.exp() * gaps).sum(1).mean()) - rows**-0.5
-
-    return float(optimize.brentq(excess, 0, 1, xtol=1e-6)) if excess(1) > 0 else 1.0
 
 
 def _cholesky(covariance: Tensor, rounding: torch.dtype | None = None) -> Tensor:

@@ -13,14 +13,14 @@ from dubiety.data import Inputs
 from dubiety.inference.posterior import Posterior
 from dubiety.laplace.gaussian import BlockGaussian, WeightGaussian
 from dubiety.laplace.noise_level import is_plain
-from dubiety.laplace.outputs import Outputs, integrate, narrowing
+from dubiety.laplace.outputs import Outputs, integrate
 from dubiety.model.distributions.observation import Observation
 from dubiety.model.predictive import Blocks
 from dubiety.network.jacobians.linearisation import Linearisation, rows_at_once, tangents
 from dubiety.runtime import budget, randomness
 
 # Up to this many outputs, each gets a backward pass, and a row's outputs a whole covariance.
-_FEW_OUTPUTS = 32
+FEW_OUTPUTS = 32
 # Beyond that, hidden layers act through draws of their weights, which are kept.
 _DRAWS, _FEWEST_DRAWS, _DRAW_BYTES = 128, 8, 512 << 20
 
@@ -36,8 +36,12 @@ class Linearised(Posterior):
     gaussian: WeightGaussian
     hyperparameters: Tensor
     draws: int
-    narrowed: float = 1.0  # multiplies the logits' spread in a prediction
+    # Whether outputs are always drawn as the weights that make them are, and not from a row's
+    # covariance or variances. They then share what they should, however many they are.
+    by_layer: bool
     smoothing: float = 0.1  # see `integrate`
+    few_outputs: int = FEW_OUTPUTS
+    hidden_draws: tuple[int, int, int] = (_DRAWS, _FEWEST_DRAWS, _DRAW_BYTES)
 
     @property
     def data_fit(self) -> float:
@@ -87,6 +91,7 @@ class Linearised(Posterior):
                 changes = gaussian.named(network.layout, solved)
                 columns.append(self._tangents(inputs, changes)[..., :width])
         result = torch.cat(columns).reshape(rows, width, rows, width)
+        result = result * (self.calibration.spread / self.calibration.temperature) ** 2
         if scaling := predictor.units.targets:
             result = result * scaling.scale[:, None, None] * scaling.scale
         predictor.require_finite(result)
@@ -94,9 +99,8 @@ class Linearised(Posterior):
         return ((result + result.permute(2, 3, 0, 1)) / 2).to(network.dtype).reshape(shape * 2)
 
     def _blocks(self, x: Inputs) -> Blocks:
-        predictor, network, rows = self.predictor, self.predictor.network, data.count(x)
-        outputs = math.prod(network.output_shape)
-        at_once = self._rows_at_once()
+        predictor, rows, at_once = self.predictor, data.count(x), self._rows_at_once()
+        h = self.calibration.hyperparameters(predictor.likelihood, self.hyperparameters[None])
         page: list[tuple[int, Outputs]] = []
 
         def make(span: slice) -> Observation:
@@ -104,30 +108,30 @@ class Linearised(Posterior):
             start, found = page[0] if page else (rows, None)
             if found is None or span.start < start or span.stop > start + len(found.mean):
                 start, stop = span.start, span.start + at_once
-                found = self._outputs(data.take(x, slice(start, stop)))
+                found = self._outputs(data.take(x, slice(start, stop))).corrected(self.calibration)
                 page[:] = [(start, found)]
             part = found[span.start - start : span.stop - start]
-            return integrate(
-                predictor, part, self.hyperparameters, self.draws, self.narrowed, self.smoothing
-            )
+            return integrate(predictor, part, h, self.draws, self.smoothing)
 
-        mixed = 1 if is_plain(predictor.likelihood) else self.draws
-        row_bytes = 8 * outputs * (3 * mixed if mixed == 1 else mixed)
-        return Blocks(make, rows, row_bytes, at_once)
+        mixed = 3 if is_plain(predictor.likelihood) else self.draws
+        return Blocks(make, rows, 8 * mixed * math.prod(predictor.network.output_shape), at_once)
 
-    def narrow(self, x: Inputs, y: Tensor, total: int) -> None:
-        """Set `narrowed` from some of the `total` training rows of a classifier."""
+    def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
         spans = budget.spans(data.count(x), self._rows_at_once())
-        found = [self._outputs(data.take(x, rows)) for rows in spans]
-        mean = torch.cat([outputs.mean for outputs in found])
-        deviations = torch.cat([outputs.draws(32) for outputs in found], 1)
-        likelihood = self.predictor.likelihood
-        self.narrowed = narrowing(likelihood, mean, deviations, y, self.hyperparameters, total)
+        f = torch.cat([self._outputs(data.take(x, rows)).draws(self.draws) for rows in spans], 1)
+        return f, self.hyperparameters.expand(len(f), -1)
+
+    def _centre(self, x: Inputs) -> Tensor:
+        network = self.predictor.network
+        spans = budget.spans(data.count(x), rows_at_once(network))
+        return torch.cat([Linearisation(network, [], data.take(x, rows)).output for rows in spans])
 
     def _rows_at_once(self) -> int:
         network, (exact, drawn) = self.predictor.network, self._split
         outputs = math.prod(network.output_shape)
-        held = exact.values_per_row(outputs) + (drawn is not None) * outputs * _DRAWS // 4
+        held = exact.values_per_row(outputs)
+        if drawn is not None:
+            held += outputs * _DRAWS // 4
         if not all(block.final for block in exact.blocks):
             held += outputs * network.values_per_row // 8
         return rows_at_once(network, held)
@@ -135,38 +139,40 @@ class Linearised(Posterior):
     def _outputs(self, x: Inputs) -> Outputs:
         network, (exact, drawn) = self.predictor.network, self._split
         linear = Linearisation(network, exact.blocks, x)
-        spread = exact.spread(linear, marginal=linear.output.shape[1] > _FEW_OUTPUTS)
+        self.predictor.require_finite(linear.output)
         deviations = None if drawn is None else tangents(network, x, drawn)
-        for values in (linear.output, spread):
-            self.predictor.require_finite(values)
+        if self.by_layer:
+            return Outputs(linear.output, exact.output_layer(linear), deviations)
+        spread = exact.spread(linear, marginal=linear.output.shape[1] > self.few_outputs)
+        self.predictor.require_finite(spread)
         return Outputs(linear.output, spread, deviations)
 
     @cached_property
     def _split(self) -> tuple[WeightGaussian, dict[str, Tensor] | None]:
         """The weights that are integrated exactly, and draws of any others."""
         network, gaussian = self.predictor.network, self.gaussian
-        if math.prod(network.output_shape) <= _FEW_OUTPUTS or not isinstance(
-            gaussian, BlockGaussian
-        ):
+        is_few = math.prod(network.output_shape) <= self.few_outputs
+        if not self.by_layer and (is_few or not isinstance(gaussian, BlockGaussian)):
             return gaussian, None
-        others = gaussian.only(final=False)
-        if not (size := sum(part.variance.nbytes for part in others.parts)):
+        exact, others = BlockGaussian([], []), gaussian
+        if isinstance(gaussian, BlockGaussian):
+            exact, others = gaussian.only(final=True), gaussian.only(final=False)
+        if not (size := network.dtype.itemsize * sum(block.size for block in others.blocks)):
             return gaussian, None
-        count = max(_FEWEST_DRAWS, min(_DRAWS, _DRAW_BYTES // (3 * size)))
+        most, fewest, room = self.hidden_draws
+        count = min(self.draws // 2 if self.by_layer else most, max(fewest, room // (3 * size)))
         drawn = others.draw(count, randomness.seeded(0, network.device))
-        return gaussian.only(final=True), others.named(network.layout, drawn)
+        return exact, others.named(network.layout, drawn)
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         network = self.predictor.network
         changes = self.gaussian.flat(network.layout, self.gaussian.draw(n, generator))
-        return changes.add_(network.weights).to(network.dtype)
+        return changes.mul_(self.calibration.spread).add_(network.weights).to(network.dtype)
 
     def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
         network = self.predictor.network
         changes = self.gaussian.named(network.layout, self.gaussian.draw(n, generator))
-        spans = budget.spans(data.count(x), rows_at_once(network))
-        mean = torch.cat([Linearisation(network, [], data.take(x, s)).output for s in spans])
-        return (mean + self._tangents(x, changes)).to(network.dtype)
+        return (self._centre(x) + self._tangents(x, changes)).to(network.dtype)
 
     def _tangents(self, x: Inputs, changes: dict[str, Tensor]) -> Tensor:
         network = self.predictor.network

@@ -36,9 +36,9 @@ class Scales:
         prior, layout = model.prior, model.network.layout
         if not isinstance(prior, GroupDensity | NormalDensity):
             raise InputError("laplace needs a normal prior: 'auto', Normal(std) or Flat().")
-        steady = prior.for_warm_start()
-        assert isinstance(steady, NormalDensity)
-        columns = [block.gather(layout, steady.precision)[0, 0].double() for block in blocks]
+        normal = prior.for_warm_start()
+        assert isinstance(normal, NormalDensity)
+        columns = [block.gather(layout, normal.precision)[0, 0].double() for block in blocks]
         if isinstance(prior, NormalDensity):
             fixed = torch.cat(columns)
             own = torch.arange(len(fixed), device=fixed.device)

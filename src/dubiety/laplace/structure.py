@@ -14,6 +14,8 @@ STRUCTURES = ("auto", "diagonal", "kronecker", "full")
 _UNITS, _COLUMNS = 2048, 5000
 # For "auto" to take the full curvature: its multiply-adds, and the bytes of one copy.
 _FULL_WORK, _FULL_BYTES = 2e10, 256 << 20
+# With at most this many weights or rows, any curvature is cheap.
+SMALL = 200
 # Directions over all rows, and backward passes, that estimate a curvature well enough.
 _DIRECTIONS, _PASSES = 8192, 256
 
@@ -47,10 +49,11 @@ class Scheme:
             )
         blocks, text = partition(model.network, model.data.sample.x), " Gauss-Newton"
         if structure == "auto":
-            structure = _richest(blocks, rows * outputs, effort)
+            structure = _richest(model, blocks, effort)
             text += ", the richest that fits the budget"
         if structure == "full":
-            text += "; held in function space, as rows are few" * (rows * outputs < size)
+            if rows * outputs < size:
+                text += "; held in function space, as rows are few"
             return cls(structure, blocks, outputs, 1, False, structure + text)
         if structure == "kronecker":
             remedy = "Use structure='diagonal' or parameters='last_layer'."
@@ -63,8 +66,14 @@ class Scheme:
         skips_rows = deep and uneven and not probes and rows > _DIRECTIONS * effort
         if deep and count < outputs:
             text += f"; {count:,} random direction(s) a row stand for the {outputs:,} outputs"
-        text += "; rows with little curvature are sampled" * skips_rows
+        if skips_rows:
+            text += "; rows with little curvature are sampled"
         return cls(structure, blocks, count, rows_per_pass, skips_rows, structure + text)
+
+    @property
+    def is_output_layer(self) -> bool:
+        """Whether that layer alone is random, and has factors or a diagonal."""
+        return self.structure != "full" and all(block.final for block in self.blocks)
 
     def notes(self) -> dict[str, str]:
         """Lines for a posterior's summary."""
@@ -78,15 +87,23 @@ class Scheme:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    shown = ", ".join(names[:8])
+    return shown if len(names) <= 8 else f"{shown} and {len(names) - 8} more"
 
 
-def _richest(blocks: list[WeightBlock], rank: int, effort: float) -> str:
-    size = sum(block.size for block in blocks)
-    # A tensor outside a layer takes a backward pass of its own for each row and output.
-    passes = 0 if all(block.is_layer for block in blocks) else 5e6 + 20 * size
+def _richest(model: Model, blocks: list[WeightBlock], effort: float) -> str:
+    network, outputs = model.network, math.prod(model.network.output_shape)
+    size, rank = network.size, len(model.data) * outputs
+    # Each row and output takes a backward pass, and for a tensor outside a layer one of its own.
+    passes = 100 * network.values_per_row
+    if not all(block.is_layer for block in blocks):
+        passes += 5_000_000 + 20 * size
     work = rank * (size * min(rank, size) + passes)
-    if work <= _FULL_WORK * max(1, effort) and _full_bytes(size, rank) <= _FULL_BYTES:
+    affordable = work <= _FULL_WORK * max(1, effort) and _full_bytes(size, rank) <= _FULL_BYTES
+    if blocks[0].final and len(blocks) == 1:
+        # Its Kronecker factors are nearly exact, and cost much less than the network's own pass.
+        affordable &= outputs == blocks[0].shape[1] and (size <= SMALL or not model.pretrained)
+    if affordable:
         return "full"
     return "kronecker" if _factor_bytes(blocks) <= budget.LIMIT_BYTES else "diagonal"
 

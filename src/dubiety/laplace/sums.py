@@ -71,13 +71,14 @@ class Blockwise:
         """Add a chunk, which is `among` about so many rows in all."""
         scheme, generator = self._scheme, self._generator
         sums = dict(zip(scheme.blocks, self._sums, strict=True))
-        hidden = [block for block in scheme.blocks if block.is_layer and not block.final]
-        others = [block for block in scheme.blocks if not block.is_layer]
-        for block in scheme.blocks:
-            if block.is_layer:
+        hidden, others = [], [block for block in scheme.blocks if not block.is_layer]
+        for block in (block for block in scheme.blocks if block.is_layer):
+            if block.final and (each := fisher.by_position(block)):
+                a = with_ones(block, linear.inputs(block))
+                sums[block].add_output_layer(a.flatten(1, 2)[:, :, None], each)
+            else:
                 sums[block].add_inputs(linear, fisher, among)
-            if block.final:
-                sums[block].add_fisher(fisher)
+                hidden.append(block)
         for direction in fisher.directions(scheme.probes if hidden else 0, generator):
             for block, signal in zip(hidden, linear.signals(hidden, direction), strict=True):
                 sums[block].add_signal(signal)
@@ -113,8 +114,8 @@ class _Squares:
     def add_inputs(self, linear: Linearisation, fisher: Fisher, among: int) -> None:
         self.inputs = with_ones(self.block, linear.inputs(self.block))
 
-    def add_fisher(self, fisher: Fisher) -> None:
-        self.total += fisher.diagonal.T @ self.inputs[:, :, 0].square()
+    def add_output_layer(self, a: Tensor, fisher: Fisher) -> None:
+        self.total += fisher.diagonal.T @ a[:, :, 0].square()
 
     def add_signal(self, g: Tensor) -> None:
         if g.shape[2] == 1:
@@ -167,8 +168,13 @@ class _Factors:
             self._add(self.columns, (a * weights.sqrt()[..., None]).flatten(1, 2))
             self.count += traces.sum() * a.shape[2]
 
-    def add_fisher(self, fisher: Fisher) -> None:
-        self.units += fisher.summed() if self.units.ndim == 3 else fisher.diagonal.sum(0)
+    def add_output_layer(self, a: Tensor, fisher: Fisher) -> None:
+        """Both factors, from inputs with one position, and with no backward pass."""
+        diagonal = fisher.diagonal
+        traces = diagonal.sum(1) + 1e-20
+        self._add(self.columns, a[:, :, 0] * traces.sqrt()[:, None])
+        self.count += traces.sum()
+        self.units += fisher.summed() if self.units.ndim == 3 else diagonal.sum(0)
 
     def add_signal(self, g: Tensor) -> None:
         self._add(self.units, g.sum(2) if self.block.pooled else g.flatten(1, 2))

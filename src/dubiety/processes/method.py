@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dubiety.data import Data
 from dubiety.errors import InputError, require_count
+from dubiety.inference import calibration
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
@@ -14,13 +16,12 @@ from dubiety.model.priors.base import NormalDensity
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.processes import activations, evidence, regression
 from dubiety.processes.kernel import LayerVariances, NNGPKernel
-from dubiety.processes.posterior import Process
-from dubiety.runtime import budget, randomness
+from dubiety.processes.posterior import Process, standard_normal
+from dubiety.runtime import budget
 
 EXACT_ROWS = 4096
 _INDUCING = 1024
 _MOST_RELEVANCES = 128  # inputs that each get a variance of their own
-_DEVIATES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,11 @@ class NNGP(Method):
 
     Classes are regressed on as indicators (Lee et al. 2018), and the scale that turns the result
     into logits is the one that best predicts each row from the others.
+
+    Args:
+        inducing: The number of inducing points. By default none, or 1,024 beyond 4,096 rows.
+        tuning_rows: The most rows whose evidence sets the kernel. By default 1,024, or 512 for
+            an activation whose kernel has no closed form.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.ReLU(), torch.nn.Linear(1, 1))
     >>> x = torch.linspace(-2, 2, 100)[:, None]
@@ -107,11 +113,10 @@ class NNGP(Method):
         }
         if not model.likelihood.has_classes:
             posterior.results["elbo" if inducing else "log_evidence"] = value + model.log_jacobian
-        else:
-            rows = some if inducing else slice(None)
-            moments = regression.left_out(conditioned, kernel, x[rows], y[:, rows])
-            _calibrate(posterior, *moments, model.data.sample.y[rows], run.generator)
-        return posterior
+            return replace(posterior, hyperparameters=h)
+        rows = some if inducing else slice(None)
+        moments = regression.left_out(conditioned, kernel, x[rows], y[:, rows])
+        return _calibrated(posterior, *moments, model.data.sample[rows], run.generator)
 
 
 def _inputs(model: Model) -> Tensor:
@@ -175,18 +180,12 @@ def _prior(model: Model, x: Tensor) -> tuple[NNGPKernel, str]:
     return NNGPKernel(layers, LayerVariances(inputs, weights, biased / 2)), free
 
 
-def _calibrate(
-    posterior: Process, mean: Tensor, variance: Tensor, y: Tensor, generator: torch.Generator
-) -> None:
-    """Choose the sharpness by the log-likelihood of rows that were left out in turn."""
-    half = randomness.normal(mean[0, :1], generator, _DEVIATES // 2)
-    posterior.deviates = torch.cat([half, -half]) / half.square().mean(0).sqrt()
-    every = math.ceil(mean.numel() / 20_000)
-    f, y = mean[:, ::every] + variance[:, ::every].sqrt() * posterior.deviates, y[::every]
-
-    def score(sharpness: float) -> float:
-        family = posterior.predictor.likelihood.given(sharpness * f, f[:, 0, :0])
-        fit = (family.log_prob(y).logsumexp(0)).sum()
-        return float(fit) - sharpness / 2  # keeps it finite when no row is misjudged
-
-    posterior.sharpness = max((0.25 * 2 ** (k / 4) for k in range(32)), key=score)
+def _calibrated(
+    posterior: Process, mean: Tensor, variance: Tensor, rows: Data, generator: torch.Generator
+) -> Process:
+    """With the temperature that best predicts `rows`, whose moments are as if each were unseen."""
+    deviates, every = standard_normal(mean[0, :1], generator), math.ceil(mean.numel() / 20_000)
+    f = mean[:, ::every] + variance[:, ::every].sqrt() * deviates
+    unseen = calibration.Unseen(f, f[:, 0, :0], rows[::every])
+    found = calibration.measure(posterior.predictor.likelihood, [unseen], ["temperature"])
+    return replace(posterior, deviates=deviates).calibrated(found, "from rows left out in turn")

@@ -1,7 +1,8 @@
 """A posterior over functions, with no weights: a Gaussian process."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,19 +18,20 @@ from dubiety.runtime import budget, randomness
 
 # Prior functions come from finite networks of this width, each of which serves this many.
 _WIDTH, _SHARED = 512, 32
+_DEVIATES = 64
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Process(Posterior):
     """The infinitely wide version of a network, `conditioned` on the data.
 
-    For classes, logits are `sharpness` times the process, and are averaged over the standard
-    normal `deviates` ``(S, 1, O)``.
+    For classes, logits are the process over the calibration's temperature, and are averaged over
+    the standard normal `deviates` ``(S, 1, O)``. `hyperparameters` are the likelihood's.
     """
 
     variances: LayerVariances
     conditioned: Conditioned
-    sharpness: float = 1.0
+    hyperparameters: Tensor | None = None
     deviates: Tensor | None = None
 
     def kernel(self, x: object, other: object = None) -> Tensor:
@@ -46,24 +48,43 @@ class Process(Posterior):
         return NNGPKernel(self.predictor.network.structure.dense, self.variances)
 
     def _blocks(self, x: Inputs) -> Blocks:
-        predictor, posterior, kernel, x = self.predictor, self.conditioned, self._kernel, _rows(x)
-        theirs = kernel.diagonals(posterior.points)
+        predictor, calibration, noise = self.predictor, self.calibration, self.conditioned.noise
+        if self.deviates is not None:
+            return replace(self._mixture(x, 2 * len(self.deviates)), most_rows=512)
+        if getattr(predictor.likelihood, "fixed_scale", None) is None:
+            noise = noise * calibration.noise**2
 
         def make(rows: slice) -> Observation:
-            ours = kernel.diagonals(x[rows])
-            cross = kernel.between(x[rows], posterior.points, ours, theirs)
-            mean, variance = posterior.moments(cross, ours[-1])
-            total = variance + posterior.noise[:, None, None]
-            mean, variance, total = (columns(t.expand_as(mean)) for t in (mean, variance, total))
-            predictor.require_finite(mean + variance)
-            if self.deviates is None:
-                return predictor.outward(LocationScale(mean, total.sqrt(), None, variance))
-            f = self.sharpness * (mean + variance.sqrt() * self.deviates)
-            return predictor.given(f, f[:, 0, :0])
+            mean, variance = self._moments(_rows(x)[rows])
+            variance = variance * calibration.spread**2
+            return predictor.outward(LocationScale(mean, (variance + noise).sqrt(), None, variance))
 
         outputs = math.prod(predictor.network.output_shape)
-        draws = 3 if self.deviates is None else 2 * len(self.deviates)
-        return Blocks(make, len(x), 8 * outputs * draws, max(1, 512 // len(posterior.noise)))
+        return Blocks(make, len(_rows(x)), 24 * outputs, max(1, 512 // len(noise)))
+
+    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The function's mean and variance ``(1, N, O)``."""
+        posterior, kernel = self.conditioned, self._kernel
+        ours = kernel.diagonals(x)
+        cross = kernel.between(x, posterior.points, ours, self._diagonals)
+        mean, variance = posterior.moments(cross, ours[-1])
+        self.predictor.require_finite(mean + variance)
+        return columns(mean), columns(variance.expand_as(mean))
+
+    @cached_property
+    def _diagonals(self) -> Tensor:
+        return self._kernel.diagonals(self.conditioned.points)
+
+    def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        (mean, variance), deviates, h = self._moments(_rows(x)), self.deviates, self.hyperparameters
+        if deviates is None:
+            deviates = standard_normal(mean[0, :1], randomness.seeded(0, mean.device))
+        f = mean + variance.sqrt() * deviates
+        return f, f[:, 0, :0] if h is None else h.expand(len(f), -1)
+
+    @property
+    def _block_rows(self) -> int:
+        return min(super()._block_rows, 512)
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         raise UndefinedError("An infinitely wide network has no weights; use sample_functions.")
@@ -97,9 +118,15 @@ class Process(Posterior):
             weights = posterior.weights.repeat(1, 1, count) - posterior.root.mT @ seen
             for rows in budget.spans(len(x), 1024):
                 values = features(x[rows]) @ last + kernel(x[rows], posterior.points) @ weights
-                values = self.sharpness * values.unflatten(2, (count, targets))
+                values = values.unflatten(2, (count, targets))
                 f[draws, rows] = values.permute(2, 1, 0, 3).flatten(2)
         return f
+
+
+def standard_normal(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Deviates ``(S, *like.shape)`` in opposite pairs, with a variance of exactly 1."""
+    half = randomness.normal(like, generator, _DEVIATES // 2)
+    return torch.cat([half, -half]) / half.square().mean(0).sqrt()
 
 
 def columns(grouped: Tensor) -> Tensor:

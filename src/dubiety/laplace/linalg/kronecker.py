@@ -11,6 +11,9 @@ from torch import Tensor
 
 from dubiety.runtime import randomness
 
+# For the evidence, more units than this are binned by eigenvalue, with so many bins to a factor e.
+_MOST_UNITS, _BINS = 4096, 32
+
 
 @dataclass(frozen=True, eq=False)
 class KroneckerCovariance:
@@ -48,10 +51,14 @@ class Kronecker:
     def __init__(self, units: Tensor, columns: Tensor, dtype: torch.dtype) -> None:
         self._units, self._left = _diagonalise(units, dtype)
         self._columns, self._dtype = columns, dtype
+        self._binned, self.counts = _binned(self._units)
         self._relative: Tensor | None = None
 
-    def spectrum(self, precision: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The eigenvalues ``(groups, units, columns)`` of curvature over prior, and their basis."""
+    def spectrum(self, precision: Tensor, binned: bool) -> tuple[Tensor, Tensor | None]:
+        """The eigenvalues ``(groups, units, columns)`` of curvature over prior, and their basis.
+
+        If `binned`, each unit may stand for `counts` of them.
+        """
         relative = precision / precision[0]
         if self._relative is None or not torch.allclose(relative, self._relative, 1e-12, 0):
             std = relative.rsqrt()
@@ -60,7 +67,7 @@ class Kronecker:
                 self._columns * scale.to(self._columns), self._dtype
             )
             self._relative = relative
-        units = self._units / float(precision[0])
+        units = (self._binned if binned else self._units) / float(precision[0])
         return units[:, :, None] * self._values[:, None], self._right
 
     @property
@@ -71,12 +78,12 @@ class Kronecker:
 class Diagonal:
     """A diagonal curvature, given in the shape of its weights."""
 
-    left = None
+    left = counts = None
 
     def __init__(self, values: Tensor) -> None:
         self._values = values
 
-    def spectrum(self, precision: Tensor) -> tuple[Tensor, None]:
+    def spectrum(self, precision: Tensor, binned: bool) -> tuple[Tensor, None]:
         return self._values / precision.to(self._values), None
 
 
@@ -84,25 +91,40 @@ class Damped:
     """``scale * curvature + diag(precision)``, for a `precision` for each column."""
 
     def __init__(self, curvature: Kronecker | Diagonal, precision: Tensor, scale: float) -> None:
-        self._left, self._precision = curvature.left, precision
-        self._ratios, self._right = curvature.spectrum(precision / scale)
+        self._curvature, self._precision, self._scale = curvature, precision, scale
+        self._ratios, self._right = curvature.spectrum(precision / scale, binned=True)
 
     def determined(self) -> Tensor:
         """How many of each column's weights the data determine: MacKay's gamma."""
-        shares = (self._ratios / (1 + self._ratios)).sum(1)
+        shares = self._counted(self._ratios / (1 + self._ratios)).sum(1)
         if self._right is not None:
             shares = (self._right.square() @ shares[:, :, None])[:, :, 0]
         return shares.sum(0).double()
 
     def log_det(self) -> float:
         """The log determinant, less that of the prior's precision."""
-        return float(self._ratios.log1p().sum(dtype=torch.float64))
+        return float(self._counted(self._ratios.log1p()).sum(dtype=torch.float64))
 
     def inverse(self) -> KroneckerCovariance:
-        variance, std = (1 + self._ratios).reciprocal_(), self._precision.rsqrt().to(self._ratios)
-        if self._right is None:
-            return KroneckerCovariance(self._left, None, variance.mul_(std.square()))
-        return KroneckerCovariance(self._left, std[:, None] * self._right, variance)
+        ratios, right = self._curvature.spectrum(self._precision / self._scale, binned=False)
+        variance, std = ratios.add_(1).reciprocal_(), self._precision.rsqrt().to(ratios)
+        if right is None:
+            return KroneckerCovariance(self._curvature.left, None, variance.mul_(std.square()))
+        return KroneckerCovariance(self._curvature.left, std[:, None] * right, variance)
+
+    def _counted(self, values: Tensor) -> Tensor:
+        counts = self._curvature.counts
+        return values if counts is None else values.mul_(counts[:, None])
+
+
+def _binned(values: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The mean ``(1, B)`` and the count ``(B,)`` of each bin, if `values` ``(1, U)`` are many."""
+    if len(values) > 1 or values.shape[1] <= _MOST_UNITS:
+        return values, None
+    ordered = values[0].double().sort().values
+    counts = (_BINS * ordered.log()).round().unique_consecutive(return_counts=True)[1]
+    means = torch.stack([part.mean() for part in ordered.split(counts.tolist())])
+    return means[None].to(values), counts.to(values)
 
 
 def _diagonalise(factor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

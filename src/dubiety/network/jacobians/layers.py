@@ -31,6 +31,17 @@ class WeightBlock:
     rows: str | None = None  # in a layer, whether rows come "before" or "after" the positions
     final: bool = False  # its outputs are the network's
     pooled: bool = False  # its positions share one input, or one gradient
+    units_first: bool = False  # whether the network's outputs have its units before its positions
+
+    def by_position(self, outputs: Tensor) -> Tensor:
+        """A view ``(..., positions, units)`` of `outputs` ``(..., O)``, for a final layer."""
+        if self.units_first:
+            return outputs.unflatten(-1, (self.shape[1], -1)).mT
+        return outputs.unflatten(-1, (-1, self.shape[1]))
+
+    def as_outputs(self, values: Tensor) -> Tensor:
+        """The inverse of `by_position`."""
+        return (values.mT if self.units_first else values).flatten(-2)
 
     @property
     def is_layer(self) -> bool:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dubiety import data
 from dubiety.data import Inputs
-from dubiety.network.jacobians.layers import Watcher, WeightBlock
+from dubiety.network.jacobians.layers import LayerCall, Watcher, WeightBlock
 from dubiety.network.layout import Layout
 from dubiety.network.network import Network
 from dubiety.network.reference import along
@@ -21,6 +21,8 @@ from dubiety.runtime import budget, randomness
 _ATTENTION = threading.RLock()
 # Activations for one chunk: enough for efficient products, and near the cache in size.
 _CHUNK_BYTES, _EFFICIENT_ROWS = 24 << 20, 32
+_REARRANGEMENTS = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias"}
+_REARRANGEMENTS |= {"Transpose", "Permute", "Clone", "ToCopy"}
 
 
 def rows_at_once(network: Network, values_per_row: int = 0) -> int:
@@ -74,6 +76,15 @@ class Linearisation:
         index = torch.arange(self.output.shape[1], device=self.output.device)
         return (index[outputs, None, None] == index).to(self.output).expand(-1, self._rows, -1)
 
+    def is_output(self, call: LayerCall) -> bool:
+        """Whether the output is this `call`'s result, with its values at most rearranged."""
+        node = self._graph.grad_fn
+        while node is not None and call.edge is not None and node is not call.edge.node:
+            if node.name().partition("Backward")[0] not in _REARRANGEMENTS:
+                return False
+            node = node.next_functions[0][0]
+        return node is not None and call.edge is not None
+
     def inputs(self, block: WeightBlock, keep: slice = slice(None)) -> Tensor:
         """A layer's inputs ``(groups, N[keep], positions, fan_in)``. Its bias reads a further 1."""
         assert block.rows is not None
@@ -100,10 +111,11 @@ class Linearisation:
     def arranged(self, block: WeightBlock, gradients: dict[Any, Any], direction: Tensor) -> Tensor:
         """One layer's signal, from the result of `at_outputs`."""
         assert block.rows is not None
+        if block.final:
+            return block.by_position(direction)[None]
         parts = []
         for call in self.calls[block.names[0]]:
-            gradient = direction if block.final else gradients.get(call.edge)
-            if gradient is None:
+            if (gradient := gradients.get(call.edge)) is None:
                 gradient = direction.new_zeros(call.shape)
             parts.append(call.outputs(gradient, self._rows, block.rows))
         return self._joined(parts, block.shape[0], self._rows, block.shape[1])

@@ -62,13 +62,28 @@ def _layers(network: Network, x: Inputs, generator: torch.Generator) -> Iterator
             g = linear.arranged(block, gradients, direction)[:, 1:2]
             expected = torch.cat([truth[k].reshape(*block.shape[:2], -1) for k in block.names], -1)
             if _close(outer(g[None], a)[0, 0], expected, tolerance):
-                yield replace(block, pooled=_is_shared(g) or _is_shared(linear.inputs(block)))
+                pooled = _is_shared(g) or _is_shared(linear.inputs(block))
+                yield _as_final(linear, block, g, direction) or replace(block, pooled=pooled)
                 break
+
+
+def _as_final(
+    linear: Linearisation, block: WeightBlock, signal: Tensor, direction: Tensor
+) -> WeightBlock | None:
+    """`block` as the layer that makes the output, if it is that, given row 1's `signal`."""
+    first, *others = linear.calls[block.names[0]]
+    if others or block.shape[0] > 1 or not linear.is_output(first):
+        return None
+    for units_first in (False, True):
+        final = replace(block, final=True, units_first=units_first)
+        if _close(final.by_position(direction[1]), signal[0, 0], 0.01):
+            return final
+    return None
 
 
 def _candidates(network: Network, name: str, calls: list[LayerCall]) -> Iterator[WeightBlock]:
     """The ways in which a weight might be a layer, best first."""
-    slots, last = network.layout.slots, network.structure.last
+    slots = network.layout.slots
     slot, groups = slots[name], calls[0].groups
     axes = len(slot.shape) - 1
     leading = [torch.Size(call.shape[:-axes]).numel() for call in calls]
@@ -79,7 +94,7 @@ def _candidates(network: Network, name: str, calls: list[LayerCall]) -> Iterator
     for names in dict.fromkeys([(name, *biases), (name,)]):
         shape = (groups, slot.shape[0] // groups, slot.fan_in + len(names) - 1)
         for order in ("before", "after"):
-            yield WeightBlock(names, shape, order, last is not None and last.weight == name)
+            yield WeightBlock(names, shape, order)
 
 
 def _is_shared(values: Tensor) -> bool:

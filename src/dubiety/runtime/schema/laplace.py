@@ -1,6 +1,8 @@
 """Stored classes, and their migrations: laplace."""
 
-from dubiety.runtime.schema.nodes import Step, to
+from typing import Any
+
+from dubiety.runtime.schema.nodes import Node, Step, to
 
 TAGS = {
     "method.laplace": "laplace.method:Laplace",
@@ -17,17 +19,35 @@ TAGS = {
     "process.variances": "processes.kernel:LayerVariances",
 }
 
+
+def _calibration(spread: float = 1.0, temperature: float = 1.0) -> dict[str, Node]:
+    factors = {"spread": spread, "temperature": temperature, "noise": 1.0}
+    return {"calibration": Node("posterior.calibration", factors)}
+
+
+def _linearised(fields: dict[str, Any]) -> Node:
+    added = {"by_layer": False, "smoothing": 0.1, "few_outputs": 32}
+    calibration = _calibration(spread=fields.pop("narrowed"))
+    draws = {"hidden_draws": (128, 8, 512 << 20)}
+    return Node("posterior.linearised", fields | added | draws | calibration)
+
+
+def _process(fields: dict[str, Any]) -> Node:
+    calibration = _calibration(temperature=1 / fields.pop("sharpness"))
+    return Node("posterior.process", fields | calibration | {"hyperparameters": None})
+
+
 FROM_VERSION_1: dict[str, Step] = {
     "Laplace": to("method.laplace"),
-    "Linearised": to("posterior.linearised", smoothing=0.1),
-    "WeightBlock": to("laplace.block"),
+    "Linearised": _linearised,
+    "WeightBlock": to("laplace.block", units_first=False),
     "BlockGaussian": to("laplace.block_gaussian"),
     "JointGaussian": to("laplace.joint_gaussian"),
     "DenseCovariance": to("laplace.dense"),
     "WoodburyCovariance": to("laplace.woodbury"),
     "KroneckerCovariance": to("laplace.kronecker"),
     "NNGP": to("method.nngp"),
-    "Process": to("posterior.process"),
+    "Process": _process,
     "Conditioned": to("process.conditioned"),
     "LayerVariances": to("process.variances"),
 }
