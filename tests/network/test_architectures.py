@@ -111,7 +111,7 @@ def test_an_ambiguous_class_axis_is_refused():
 
 @pytest.mark.parametrize("name", ["laplace", "mclmc", "vi"])
 def test_a_large_half_precision_network_keeps_float32_statistics(name, monkeypatch):
-    monkeypatch.setattr(dubiety.budget, "CACHE_BYTES", 60)  # only its last layer is small
+    monkeypatch.setattr(dubiety.runtime.budget, "CACHE_BYTES", 60)  # only its last layer is small
     case = CASES["half"](100)
     wide = case._replace(net=copy.deepcopy(case.net).float())
     found, expected = (fit(c, name, pretrained=True, parameters="last_layer") for c in (case, wide))

@@ -17,9 +17,9 @@ from dubiety.runtime import vectormath
 
 def both_paths(net, x, stack, parameters="all"):
     network = Network(net, x, parameters)
-    assert network.path == "dense kernel"
+    assert network.is_compiled
     weights = network.initialise(stack, torch.Generator().manual_seed(0)) + 0.01
-    expected, pull_expected = network.reference.vjp(network.layout, weights, x)
+    expected, pull_expected = network.plain().vjp(weights, x)
     found, pull = network.vjp(weights, x)
     gradient = torch.randn_like(expected)
     assert torch.equal(network.at(x, several=False)(weights), found)
@@ -62,7 +62,7 @@ def test_mostly_zero_inputs_take_a_shortcut_to_the_same_bits(widths, activation,
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     network = Network(net, x)
     network.vjp(weights := network.weights[None], x)[1](torch.ones(1, 150, widths[-1], dtype=dtype))
-    assert len(network._dense._spare[0].compressed[0]) == 151
+    assert len(network.cost.compiled.kernel._spare[0].compressed[0]) == 151
     assert torch.equal(
         network.forward(weights, x), network.forward(weights, torch.cat([x, dense]))[:, :150]
     )

@@ -40,7 +40,7 @@ OTHER = {
 def test_gradients_equal_the_modules_own(name):
     net, x = Custom((DENSE | OTHER)[name]), torch.randn(20, 3)
     network = Network(net, x)
-    assert (network.path == "dense kernel") == (name in DENSE)
+    assert network.is_compiled == (name in DENSE)
     weights = network.initialise(2, torch.Generator())
     outputs, pull = network.vjp(weights, x)
     found = pull(outputs)
@@ -56,7 +56,7 @@ def test_gradients_equal_the_modules_own(name):
 def test_a_hook_keeps_a_network_off_the_kernel():
     net = mlp(3, 4, 1)
     net[0].register_forward_hook(lambda module, inputs, output: output.clamp(max=100))
-    assert Network(net, torch.randn(9, 3)).path == "autograd"
+    assert not Network(net, torch.randn(9, 3)).is_compiled
 
 
 def test_last_layer_is_the_last_used_and_not_the_last_declared():

@@ -28,7 +28,7 @@ def test_every_path_gives_the_reference(kind, parameters):
     torch.testing.assert_close(pull(expected), pull_expected(expected), rtol=1e-4, atol=1e-4)
     assert all(before[name] is p for name, p in network.reference.module.named_parameters())
     if parameters == "all":
-        assert bool(network._batched) == (kind in BATCHED)
+        assert bool(network.shortcuts.batched) == (kind in BATCHED)
 
 
 def test_a_branch_that_cannot_be_batched_falls_back():
@@ -38,7 +38,7 @@ def test_a_branch_that_cannot_be_batched_falls_back():
 
     network, x = Network(Net(steps, a=nn.Linear(2, 1)), torch.randn(9, 2)), torch.randn(7, 2)
     weights = torch.randn(4, 3)
-    assert network._batched
+    assert network.shortcuts.batched
     torch.testing.assert_close(network.forward(weights, x), network.plain().forward(weights, x))
 
 
@@ -85,7 +85,7 @@ def test_activations_too_large_to_keep_are_computed_again(monkeypatch):
     network = Network(case.net, case.x)
     weights = network.initialise(3, torch.Generator())
     outputs, pull = network.vjp(weights, case.x)
-    monkeypatch.setattr(dubiety.network.network, "_MOST_GRAPH_BYTES", 0)
+    monkeypatch.setattr(dubiety.network.cost, "_MOST_GRAPH_BYTES", 0)
     torch.testing.assert_close(network.vjp(weights, case.x)[1](outputs), pull(outputs))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubiety.errors import InputError, InputTypeError
+from dubiety.runtime import devices
 
 # A module is called as module(x), module(*x) or module(**x).
 Inputs = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
@@ -53,7 +54,7 @@ def describe(x: Inputs) -> str:
 def as_tensor(value: Any, name: str) -> Tensor:
     """`value` as a tensor of real numbers."""
     if isinstance(value, Tensor):
-        tensor = value.to_dense()
+        tensor = value.to_dense().to(devices.with_float64(value.device))
     else:
         try:
             array = np.asarray(value)
@@ -77,7 +78,9 @@ def checked(value: Any, name: str, first: int = 0) -> Tensor:
     if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quicker
         row, *column = (~tensor.isfinite()).nonzero()[0].tolist()
         kind = "NaN (a missing value)" if tensor[(row, *column)].isnan() else "infinity"
-        place = f"row {first + row}" + f", column {', '.join(map(str, column))}" * bool(column)
+        place = f"row {first + row}"
+        if column:
+            place += f", column {', '.join(map(str, column))}"
         raise InputError(f"{name} holds {kind} at {place}, counting from 0.")
     return tensor
 

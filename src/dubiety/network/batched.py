@@ -1,6 +1,6 @@
 """The batched path: the module runs once for a whole stack of weights, under `torch.vmap`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,6 +10,7 @@ from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.layout import Layout
+from dubiety.network.paths import Looped, Pullback
 from dubiety.network.reference import Reference, along, tensors_of
 
 # A GPU gives a small matrix's gradient, a sum over all rows, to just a few of its processors. So
@@ -18,11 +19,12 @@ _TILE_ROWS, _TILED_WEIGHTS = 256, 1 << 22
 
 
 class Batched:
-    """As `Reference`, to which it goes back for rows that take a branch that cannot be batched."""
+    """A `Path`. Unless it is `strict`, it loops for rows whose branch cannot be batched."""
 
     def __init__(self, reference: Reference, layout: Layout, tiled: bool = False) -> None:
         self._tiled, self._layers = tiled, list(reference.module.modules())
         self._reference, self._layout, self.strict = reference, layout, True
+        self._loop = Looped(reference, layout)
         names = {id(tensor): name for name, tensor in tensors_of(reference.module).items()}
         # A tied tensor has several places. `functional_call` can leave some of them changed.
         self._places = [
@@ -33,19 +35,24 @@ class Batched:
             if tensor is not None
         ]
 
-    def forward(self, parts: Sequence[Tensor], x: Inputs) -> Tensor:
-        """Outputs ``(S, N, O)`` for a stack that is cut into `parts`."""
-        outputs, first = [], 0
+    def forward(self, weights: Tensor, x: Inputs, at_once: int | None = None) -> Tensor:
         try:
             with torch.no_grad():
-                for weights in parts:
-                    outputs.append(self._outputs(self._layout.unflatten(weights), x, first))
-                    first += len(weights)
+                return torch.cat(list(self._parts(weights, x, at_once or len(weights))))
         except InputError:
-            return self._reference.forward(self._layout, torch.cat(list(parts)), x)
-        return torch.cat(outputs)
+            return self._loop.forward(weights, x)
 
-    def vjp(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def pull_to_inputs(self, weights: Tensor, x: Inputs, gradient: Tensor, at_once: int) -> None:
+        """As the loop's, for so many draws `at_once`."""
+        try:
+            with torch.enable_grad():
+                parts = self._parts(weights, x, at_once)
+                for outputs, direction in zip(parts, gradient.split(at_once), strict=True):
+                    along(outputs, direction).backward()
+        except InputError:
+            self._loop.pull_to_inputs(weights, x, gradient)
+
+    def vjp(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Pullback]:
         leaves = {
             k: t.detach().requires_grad_() for k, t in self._layout.unflatten(weights).items()
         }
@@ -55,7 +62,7 @@ class Batched:
         except InputError:
             if self.strict:
                 raise
-            return self._reference.vjp(self._layout, weights, x)
+            return self._loop.vjp(weights, x)
 
         def pull(gradient: Tensor) -> Tensor:
             total = along(outputs, gradient)
@@ -64,6 +71,10 @@ class Batched:
             return torch.cat([*(part.reshape(len(weights), -1) for part in found), rest], 1)
 
         return outputs.detach(), pull
+
+    def _parts(self, weights: Tensor, x: Inputs, at_once: int) -> Iterator[Tensor]:
+        for first in range(0, len(weights), at_once):
+            yield self._outputs(self._layout.unflatten(weights[first : first + at_once]), x, first)
 
     def _outputs(self, weights: dict[str, Tensor], x: Inputs, first: int) -> Tensor:
         reference, like = self._reference, next(iter(weights.values()))

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
+from dubiety.network import input_gradients
 from dubiety.network.layout import Layout
 from dubiety.network.reference import Reference
 
@@ -57,7 +58,7 @@ def features(reference: Reference, name: str, x: Inputs) -> Tensor:
 
     layer, given = reference.module.get_submodule(name), tuple[Any, ...]()
     with (
-        torch.no_grad(),
+        torch.set_grad_enabled(input_gradients.wanted(x)),
         reference.holding(Layout({}), torch.empty(0)),
         layer.register_forward_pre_hook(stop, prepend=True, with_kwargs=True),
     ):

@@ -55,22 +55,10 @@ class Layout:
         return {s.name: weights[..., s.span].reshape((*weights.shape[:-1], *s.shape)) for s in self}
 
 
-def matching(
-    tensors: Mapping[str, Tensor], order: Sequence[str], parameters: str | Sequence[str]
-) -> list[str]:
-    """The `tensors` that `parameters` chooses, given the `order` in which they are last used."""
-    free = [name for name, tensor in tensors.items() if tensor.requires_grad]
-    if not free:
-        raise InputError("Every parameter of the network is frozen (requires_grad=False).")
-    if parameters == "all":
-        return free
-    if parameters == "last_layer":
-        used = [name for name in order if name in free] or free
-        matrices = [name for name in used if tensors[name].ndim > 1] or used
-        owner = matrices[-1].rpartition(".")[0]
-        return [name for name in free if name.rpartition(".")[0] == owner]
+def matching(free: Sequence[str], patterns: str | Sequence[str]) -> list[str]:
+    """The names in `free` that match a shell-style pattern, or lie in a layer that does."""
     found = set()
-    for pattern in [parameters] if isinstance(parameters, str) else parameters or [""]:
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or [""]:
         names = {n for n in free if fnmatchcase(n, pattern) or fnmatchcase(n, pattern + ".*")}
         if not names:
             shown = ", ".join(free[:8]) + (", ..." if len(free) > 8 else "")

@@ -1,9 +1,9 @@
 """The user's module as a function of a stack of weight vectors."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,72 +12,101 @@ from torch import Tensor, nn
 from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
-from dubiety.network import frozen_layers, probing
+from dubiety.network import frozen_layers, heads, input_gradients, probing
 from dubiety.network.batched import Batched
-from dubiety.network.compiled.dense import Dense, supports
+from dubiety.network.cost import Cost
 from dubiety.network.layout import Layout, matching
-from dubiety.network.probing import Pullback
+from dubiety.network.paths import Looped, Path, Pullback
+from dubiety.network.reference import places, untie
+from dubiety.network.shared_memory import SharedMemory
+from dubiety.network.shortcuts import Shortcuts
 from dubiety.network.trace import DenseLayer, Structure, trace
+from dubiety.network.weights import has_quantised_layers, require_trainable
 from dubiety.runtime import budget, randomness
 
-# Beyond this many weights, BLAS overtakes the kernel.
-_KERNEL_WEIGHTS = 150_000
-# Activations that are held at once: usually, and at most. BatchNorm needs rows enough to estimate
-# its statistics, so the usual size gives way to them.
-_GRAPH_BYTES, _MOST_GRAPH_BYTES, _FEWEST_ROWS = 128 << 20, 1 << 30, 32
-# On a CPU, the batched path wins where a draw has and computes fewer numbers than this.
-_BATCHED_VALUES = 250_000
 _EXAMPLE_ROWS = 5
-_SHORTCUTS = ("_split", "_fixed_layers", "_batched")
 
 
 class Network:
     """Outputs ``(S, N, O)`` for weights ``(S, D)``, and gradients with respect to the weights.
 
-    The weight vector holds the tensors that `parameters` selects. Entries beyond ``D`` are
-    ignored and get a zero gradient, so that a caller can append hyperparameters.
+    Entries beyond ``D`` are ignored and get a zero gradient, so that a caller can append
+    hyperparameters. Outputs can be differentiated with respect to inputs that require gradients.
+
+    Args:
+        module: The user's, which is left untouched.
+        x: Rows that it takes.
+        parameters: The tensors in the weight vector: ``"all"``, ``"last_layer"`` or patterns.
+        owned: Names of parameters that nobody else will write to, so that they need no copy.
     """
 
     def __init__(
-        self, module: nn.Module, x: Inputs, parameters: str | Sequence[str] = "all"
+        self,
+        module: nn.Module,
+        x: Inputs,
+        parameters: str | Sequence[str] = "all",
+        owned: Collection[str] = (),
     ) -> None:
         self.reference, self.example, output = probing.first_call(
             module, data.take(x, slice(_EXAMPLE_ROWS))
         )
         self.tensors = self.reference.parameters
+        shared = (tensor for name, tensor in self.tensors.items() if name not in owned)
+        self.reference.shared_memory = SharedMemory(shared)
         # Inference on a half-precision module keeps its own numbers in single precision.
         self.dtype = torch.promote_types(probing.dtype_of(self.reference.module), torch.float32)
         self.device = output.device
         self.output_shape = tuple(output.shape[1:])
         self.rounding = probing.rounding(self.reference.module, self.device)
         self.structure = self._traced(self.example)
+        self.shortcuts: Shortcuts | None = None
         self.select(parameters)
 
     def select(self, parameters: str | Sequence[str]) -> None:
-        """Choose the random tensors. The others keep the values that they have."""
-        names = self.matching(parameters)
-        small = sum(tensor.nbytes for tensor in self.tensors.values()) <= budget.CACHE_BYTES
-        for name, tensor in self.tensors.items():
-            tensor.requires_grad_(name in names)
-            if small or name in names:
-                tensor.data = tensor.data.clone()  # the user may go on training the original
-        outermost = (self.structure.first, self.structure.last)
-        chosen = {name: self.tensors[name] for name in names}
-        self.layout = Layout(chosen, *(layer.weight if layer else None for layer in outermost))
-        self._dense = self._checked_kernel()
-        self._other_shapes: dict[str, tuple[tuple[int, ...], Structure]] = {}
-        for shortcut in _SHORTCUTS:
-            vars(self).pop(shortcut, None)
+        """Choose the random tensors. The others keep the values that they have.
 
-    def plain(self) -> "Network":
-        """A view that calls the whole module, once for each draw."""
-        view = copy.copy(self)
-        vars(view).update(dict.fromkeys(["_dense", *_SHORTCUTS]))
-        return view
+        A last layer that is tied to another, such as the input embedding, is untied from it.
+        """
+        names, module = self.matching(parameters), self.reference.module
+        if parameters != "all" and self._has_ties:
+            alone = parameters == "last_layer" or set(names) == set(self.matching("last_layer"))
+            untie(module, names if alone else set(names) - set(self.tensors))
+            self.tensors.clear()
+            self.tensors.update(module.named_parameters())
+            self.structure = self._traced(self.example)
+        chosen = {name: tensor for name, tensor in self.tensors.items() if name in names}
+        for name, tensor in self.tensors.items():
+            tensor.requires_grad_(name in chosen)
+        self.reference.shared_memory.separate(chosen.values())
+        outermost = (self.structure.first, self.structure.last)
+        self.layout = Layout(chosen, *(layer.weight if layer else None for layer in outermost))
+        self._other_shapes: dict[str, tuple[tuple[int, ...], Structure]] = {}
+        self.shortcuts = Shortcuts(self.plain())
+        self.cost = self._cost()
+        if has_quantised_layers(module) and not self.head:
+            raise InputError(
+                "The network has quantised layers, which pass no gradient. Use the network as it "
+                "was before quantising, or parameters='last_layer' if that layer is not quantised."
+            )
 
     def matching(self, parameters: str | Sequence[str]) -> list[str]:
         """The names that ``"all"``, ``"last_layer"`` or shell-style patterns stand for."""
-        return matching(self.tensors, self.structure.used, parameters)
+        require_trainable(self.reference.module)
+        free = [name for name, tensor in self.tensors.items() if tensor.requires_grad]
+        if parameters == "all":
+            return free
+        if parameters != "last_layer" and not self._has_ties:
+            return matching(free, parameters)
+        last = heads.last_layer(self.reference, self.example)
+        if parameters == "last_layer":
+            return last
+        # A tensor that is matched under both its names stays tied.
+        names = matching(list(dict.fromkeys([*free, *last])), parameters)
+        return list({id(self.reference.module.get_parameter(n)): n for n in names[::-1]}.values())
+
+    def plain(self) -> "Network":
+        """A view that calls the whole module, once for each draw."""
+        return self._view(None, self.output_shape, self.structure)
 
     @property
     def size(self) -> int:
@@ -90,32 +119,37 @@ class Network:
         return self.layout.flatten(self.tensors).to(self.dtype)
 
     @property
+    def is_compiled(self) -> bool:
+        """Whether it runs on the dense kernel."""
+        return self.cost.compiled is not None
+
+    @property
     def path(self) -> str:
-        return "dense kernel" if self._dense else "autograd"
-
-    @property
-    def work_per_row(self) -> int:
-        """Roughly the time that a row takes, in multiply-adds on the dense kernel."""
-        weights = sum(tensor.numel() for tensor in self.tensors.values())
-        return weights if self._dense else 4 * weights + 100 * self.structure.values_per_row
-
-    @property
-    def values_per_row(self) -> int:
-        """Roughly the numbers that a row's gradient holds. None before the random weights stay."""
-        structure = self.structure
-        start = min(structure.before.get(name, 0) for name in self.layout.slots)
-        return max(
-            structure.values_per_row - start, min(structure.values_per_row, 3 * structure.widest)
-        )
+        """How it is run, for a summary."""
+        return "dense kernel" if self.is_compiled else "autograd"
 
     @property
     def replayable(self) -> bool:
         """Whether a pass is known to be only tensor operations, which a CUDA graph can hold."""
-        return self._is_dense_on_gpu and bool(self._batched)
+        return bool(self.cost.is_dense_on_gpu and self.shortcuts and self.shortcuts.batched)
 
     @property
-    def _is_dense_on_gpu(self) -> bool:
-        return self.device.type == "cuda" and bool(self.structure.dense)
+    def work_per_row(self) -> int:
+        return self.cost.work_per_row
+
+    @property
+    def values_per_row(self) -> int:
+        return self.cost.values_per_row
+
+    @property
+    def rows_forward(self) -> int:
+        return self.cost.rows_forward
+
+    def rows_at_once(self, stack: int) -> int:
+        return self.cost.rows_at_once(stack)
+
+    def routes(self) -> dict[DenseLayer, Tensor]:
+        return heads.routes(self)
 
     @property
     def head(self) -> "Network | None":
@@ -123,18 +157,21 @@ class Network:
 
         It is a network of its own with the same layout, whose inputs are `features`.
         """
-        return self._split[1] if self.reference.shares_statistics and self._split else None
+        found = self.reference.shares_statistics and self.shortcuts and self.shortcuts.head
+        return found[1] if found else None
 
     def features(self, x: Inputs) -> Tensor:
         """What the fixed layers hand to `head`."""
-        assert self._split is not None
-        name, head = self._split
+        assert self.shortcuts is not None
+        assert self.shortcuts.head is not None
+        name, head = self.shortcuts.head
         return frozen_layers.features(self.reference, name, x).to(data.parts(head.example)[0].dtype)
 
     def assign(self, weights: Tensor) -> None:
         """Make `weights` ``(D,)`` the ones that the private module holds."""
         for name, tensor in self.layout.unflatten(weights).items():
             self.tensors[name].data = tensor.to(self.tensors[name].dtype, copy=True)
+            self.reference.trained.add(self.tensors[name])
 
     def initialise(self, stack: int, generator: torch.Generator) -> Tensor:
         """Independent starting points ``(S, D)``, each tensor spread as its author made it."""
@@ -143,28 +180,6 @@ class Network:
             tensor = self.tensors[slot.name].detach()
             weights[:, slot.span].mul_(tensor.std(correction=0)).add_(tensor.mean())
         return weights
-
-    def routes(self) -> dict[DenseLayer, Tensor]:
-        """The linear layers that make the output, each with the output column of each unit.
-
-        A unit that is dropped has -1. The result is empty unless each column is one unit's value.
-        """
-        heads = self.structure.heads
-        if last := self.structure.last:
-            return {last: torch.arange(last.units, device=self.device)}
-        if not heads or any(head.bias not in self.layout.slots for head in heads):
-            return {}
-        # Add a different whole number to each unit's bias, and see where it comes out.
-        weights, sizes = self.weights.repeat(2, 1), [head.units for head in heads]
-        labels = torch.arange(1, sum(sizes) + 1, device=self.device)
-        for head, marks in zip(heads, labels.split(sizes), strict=True):
-            weights[1, self.layout.slots[str(head.bias)].span] += marks
-        plain, marked = self.reference.forward(self.layout, weights, self.example)
-        found = ((marked - plain)[..., None] - labels).abs().amax(0) < 1e-2  # (columns, units)
-        if (found.sum(1) != 1).any() or (found.sum(0) > 1).any():
-            return {}
-        columns = found.long().argmax(0).where(found.any(0), -1)
-        return dict(zip(heads, columns.split(sizes), strict=True))
 
     def cast(self, x: Inputs) -> Inputs:
         """`x` on the network's device, in the types that it was first called with."""
@@ -178,6 +193,7 @@ class Network:
 
     def adapted_to(self, x: Inputs) -> "Network":
         """This network for inputs like `x`, such as longer sequences. Other kinds are refused."""
+        self.reference.shared_memory.require_unchanged()
         given, known = data.describe(x), data.describe(self.example)
         if given == known:
             return self
@@ -190,26 +206,7 @@ class Network:
             found = self._traced(example)
             sizes: Any = {k: getattr(found, k) for k in ("values_per_row", "widest", "before")}
             self._other_shapes[given] = shape, replace(self.structure, **sizes)
-        _ = self.head  # found once, and not for each view
-        view = copy.copy(self)
-        view.output_shape, view.structure = self._other_shapes[given]
-        return view
-
-    def rows_at_once(self, stack: int) -> int:
-        """How many rows to give `vjp`, so that memory stays bounded."""
-        if self._dense:
-            return self._dense.rows_at_once(stack)
-        size = self.values_per_row * self.dtype.itemsize
-        usual, most = (budget.for_device(n, self.device) for n in (_GRAPH_BYTES, _MOST_GRAPH_BYTES))
-        return max(2, usual // (stack * size), min(_FEWEST_ROWS, most // size))
-
-    @property
-    def rows_forward(self) -> int:
-        """How many rows to give `forward`."""
-        if self._dense:
-            return self._dense.rows_at_once(1)
-        size = 4 * self.structure.widest * self.dtype.itemsize
-        return max(2, budget.for_device(_GRAPH_BYTES, self.device) // size)
+        return self._view(self.shortcuts, *self._other_shapes[given])
 
     def forward(self, weights: Tensor, x: Inputs) -> Tensor:
         """Outputs ``(S, N, O)``."""
@@ -219,19 +216,18 @@ class Network:
         """`forward` for one `x`. If there will be `several` draws, fixed layers run only once."""
         if several and (head := self.head):
             return head.at(self.features(x))
-        if self._dense and isinstance(x, Tensor):
-            dense, rows = self._dense, x.flatten(1)
-            return lambda weights: dense.forward(self._with_fixed(weights), rows)
-        each = frozen_layers.Reuse(self._reusable(several))
+        path = self.cost.compiled or self._loop(several)
 
         def forward(weights: Tensor) -> Tensor:
-            if self._batches(weights, x) and self._batched:
-                room = budget.for_device(_GRAPH_BYTES, self.device) // self.dtype.itemsize
-                parts = weights.split(max(1, room // (4 * self.structure.widest * data.count(x))))
-                return self._batched.forward(parts, x)
-            return self.reference.forward(self.layout, weights, x, each)
+            if not self.is_compiled and (batched := self._batched(weights, x)):
+                return batched.forward(weights, x, self.cost.draws_at_once(data.count(x)))
+            return path.forward(weights, x)
 
-        return forward
+        if not input_gradients.wanted(x):
+            return forward
+        return lambda weights: input_gradients.attached(
+            partial(forward, weights), partial(self._pull_to_inputs, weights), x
+        )
 
     def forward_all(self, weights: Tensor, x: Inputs, keep: Tensor | slice = slice(None)) -> Tensor:
         """As `forward`, for any number of rows, keeping the outputs of the draws in `keep`."""
@@ -240,90 +236,47 @@ class Network:
 
     def vjp(self, weights: Tensor, x: Inputs) -> tuple[Tensor, Pullback]:
         """Outputs, and a function, good for one call, from their gradient to the weights'."""
-        if not (self._dense and isinstance(x, Tensor)):
-            size = len(weights) * data.count(x) * self.values_per_row * self.dtype.itemsize
-            keep = len(weights) == 1 or size <= budget.for_device(_MOST_GRAPH_BYTES, self.device)
-            if keep and self._batches(weights, x) and self._batched:
-                return self._batched.vjp(weights, x)
-            each = frozen_layers.Reuse(self._reusable(len(weights) > 1))
-            return self.reference.vjp(self.layout, weights, x, each, keep)
-        outputs, pull = self._dense.vjp(self._with_fixed(weights), x.flatten(1))
-        if self._fixed is None:
-            return outputs, pull
-        skipped = len(self._fixed)
-        return outputs, lambda gradient: pull(gradient)[:, skipped:]
+        path: Path | None = self.cost.compiled
+        if path is None:
+            keep = self.cost.can_keep(len(weights), data.count(x))
+            batched = self._batched(weights, x) if keep else None
+            path = batched or self._loop(len(weights) > 1, keep)
+        return path.vjp(weights, x)
 
-    def _with_fixed(self, weights: Tensor) -> Tensor:
-        if self._fixed is None:
-            return weights
-        return torch.cat([self._fixed.expand(len(weights), -1), weights], 1)
+    def _pull_to_inputs(self, weights: Tensor, x: Inputs, gradient: Tensor) -> None:
+        if batched := self._batched(weights, x):
+            at_once = self.cost.draws_at_once(data.count(x), backward=True)
+            batched.pull_to_inputs(weights, x, gradient, at_once)
+        else:
+            self._loop(several=False).pull_to_inputs(weights, x, gradient)
 
-    def _checked_kernel(self) -> Dense | None:
-        """The kernel, if it applies and agrees with the reference at weights of our choosing."""
-        held = {name: t for name, t in self.tensors.items() if name not in self.layout.slots}
-        whole = Layout(held | {name: self.tensors[name] for name in self.layout.slots})
-        native = all(t.is_cpu and t.dtype == self.dtype for t in self.tensors.values())
-        if not (native and supports(self.structure.dense) and whole.size <= _KERNEL_WEIGHTS):
+    def _batched(self, weights: Tensor, x: Inputs) -> Batched | None:
+        if self.shortcuts is None or self.reference.is_estimating:
             return None
-        if not isinstance(self.example, Tensor) or self.example.ndim < 2:
-            return None
-        self._fixed = Layout(held).flatten(held).to(self.dtype) if held else None
-        self._dense = Dense(self.structure.dense, whole, self.dtype)
-        x = randomness.normal(self.example, randomness.seeded(0))
-        return self._dense if self._is_right(self.vjp, x) else None
+        pays = self.cost.batching_pays(len(weights), data.count(x))
+        return self.shortcuts.batched if pays else None
 
-    def _is_right(self, vjp: probing.Path, x: Inputs | None = None) -> bool:
-        """Whether a shortcut agrees with the reference, at weights of our choosing."""
-        generator, own = randomness.seeded(0, self.device), self.weights
-        weights = own + (0.01 + 0.3 * own.abs()) * randomness.normal(own, generator, 2)
-        reference = partial(self.reference.vjp, self.layout)
-        x = self.example if x is None else x
-        return probing.matches(vjp, reference, weights, x, max(1e-4, self.rounding))
+    def _loop(self, several: bool, keep: bool = True) -> Looped:
+        shortcuts = self.shortcuts if several and self.reference.shares_statistics else None
+        reused = shortcuts.fixed_layers if shortcuts else []
+        return Looped(self.reference, self.layout, reused, keep)
 
-    def _batches(self, weights: Tensor, x: Inputs) -> bool:
-        """Whether the batched path would be the faster. A rule, so that a seed fixes the result."""
-        if self.reference.is_estimating:
-            return False
-        if self.device.type != "cpu":
-            return len(weights) > 1 or self._is_dense_on_gpu
-        values = self.size + data.count(x) * self.values_per_row
-        return len(weights) >= 4 and values <= _BATCHED_VALUES
+    def _view(
+        self, shortcuts: Shortcuts | None, output_shape: tuple[int, ...], structure: Structure
+    ) -> "Network":
+        view = copy.copy(self)
+        view.shortcuts, view.output_shape, view.structure = shortcuts, output_shape, structure
+        view.cost = view._cost()
+        return view
 
-    def _reusable(self, several: bool) -> Sequence[nn.Module]:
-        if not (several and self.reference.shares_statistics):
-            return ()
-        return self._fixed_layers or ()
+    def _cost(self) -> Cost:
+        weights = sum(tensor.numel() for tensor in self.tensors.values())
+        compiled = self.shortcuts.compiled if self.shortcuts else None
+        return Cost(self.structure, self.layout, weights, self.dtype, self.device, compiled)
 
-    @cached_property
-    def _batched(self) -> Batched | None:
-        batched = Batched(self.reference, self.layout, self._is_dense_on_gpu)
-        is_right, batched.strict = self._is_right(batched.vjp), False
-        return batched if is_right else None
-
-    @cached_property
-    def _fixed_layers(self) -> list[nn.Module] | None:
-        layers = frozen_layers.layers(self.reference, self.layout, self.example)
-        reusing = partial(self.reference.vjp, self.layout, each=frozen_layers.Reuse(layers))
-        return layers if layers and self._is_right(reusing) else None
-
-    @cached_property
-    def _split(self) -> "tuple[str, Network] | None":
-        name = frozen_layers.holder(self.reference, self.layout)
-        if name is None or any(k.startswith(f"{name}.") or k == name for k in self.reference.norms):
-            return None
-        try:
-            if not frozen_layers.makes_output(self.reference, name, self.example):
-                return None
-            x = frozen_layers.features(self.reference, name, self.example)
-            with torch.inference_mode(False):
-                head = Network(frozen_layers.Shell(self.reference.module, name), x.clone())
-        except InputError:
-            return None
-        if list(head.layout.slots) != list(self.layout.slots):
-            return None
-        head.layout, head.structure = self.layout, replace(head.structure, first=None)
-        is_right = self._is_right(lambda weights, _: head.vjp(weights, head.cast(x)))
-        return (name, head) if is_right else None
+    @property
+    def _has_ties(self) -> bool:
+        return len(places(self.reference.module)) > len(self.tensors)
 
     def _traced(self, x: Inputs) -> Structure:
         with self.reference.lock:

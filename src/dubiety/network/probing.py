@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
+from dubiety.network.language_models import require_decoder_inputs
+from dubiety.network.paths import Pullback
 from dubiety.network.reference import Reference, private_copy, tensors_of
 from dubiety.runtime import budget, randomness
 
-Pullback = Callable[[Tensor], Tensor]
-Path = Callable[[Tensor, Inputs], tuple[Tensor, Pullback]]
+Vjp = Callable[[Tensor, Inputs], tuple[Tensor, Pullback]]
 
 # A GPU's convolutions and recurrent layers round float32 to ten bits.
 GPU_ROUNDING = 2**-7
@@ -32,7 +33,7 @@ def dtype_of(module: nn.Module) -> torch.dtype:
 def rounding(module: nn.Module, device: torch.device) -> float:
     """The relative error by which two ways of computing the module's output may differ."""
     eps = max(torch.finfo(p.dtype).eps for p in module.parameters() if p.is_floating_point())
-    return max(8 * eps, GPU_ROUNDING * (device.type == "cuda" and eps > 1e-10))
+    return max(8 * eps, GPU_ROUNDING) if device.type == "cuda" and eps > 1e-10 else 8 * eps
 
 
 def first_call(module: nn.Module, x: Inputs) -> tuple[Reference, Inputs, Tensor]:
@@ -42,6 +43,7 @@ def first_call(module: nn.Module, x: Inputs) -> tuple[Reference, Inputs, Tensor]
     weights to three digits would add noise of its own, and stall a sampler.
     """
     private = private_copy(module)
+    require_decoder_inputs(private, x)
     tensors = tensors_of(private).values()
     halves = [t for t in tensors if t.is_floating_point() and t.itemsize < 4]
     if halves and 2 * sum(t.nbytes for t in tensors) <= budget.CACHE_BYTES:
@@ -101,7 +103,7 @@ def agree(first: Tensor, second: Tensor, rounding: float) -> bool:
     return first.shape == second.shape and first.allclose(second, 0, margin, equal_nan=True)
 
 
-def matches(path: Path, reference: Path, weights: Tensor, x: Inputs, tolerance: float) -> bool:
+def matches(path: Vjp, reference: Vjp, weights: Tensor, x: Inputs, tolerance: float) -> bool:
     """Whether `path` runs, with no warning of slowness, and gives the values and gradients."""
     with torch.inference_mode(False), torch.no_grad():
         weights, x = weights.clone(), data.each(torch.clone, x)

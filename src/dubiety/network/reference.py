@@ -1,8 +1,8 @@
-"""The reference path: a private copy of the user's module, run by ordinary autograd."""
+"""A private copy of the user's module, and how it is called at other weights."""
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,8 +15,9 @@ from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import DubietyError, InputError, InputTypeError
 from dubiety.network.layout import Layout
-
-Each = Callable[[], AbstractContextManager[Any]]
+from dubiety.network.shared_memory import SharedMemory
+from dubiety.network.weights import require_readable
+from dubiety.runtime import devices
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -36,15 +37,17 @@ def private_copy(module: nn.Module) -> nn.Module:
         return private_copy(module.module)
     if "_orig_mod" in module._modules:  # what torch.compile wraps
         return private_copy(module.get_submodule("_orig_mod"))
+    require_readable(module)
     memo: dict[int, Any] = {}
-    for parameter in module.parameters():
-        if isinstance(parameter, nn.UninitializedParameter):
-            raise InputError("The network has lazy layers; call it once before fitting.")
-        memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
     for layer in module.modules():
         for value in [*vars(layer).values(), *layer.buffers(recurse=False)]:
-            if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
-                memo[id(value)] = value.detach().clone()
+            if isinstance(value, Tensor):
+                device = devices.with_float64(value.device)
+                if device != value.device or not value.is_leaf:  # deepcopy refuses the latter
+                    memo[id(value)] = value.detach().to(device, copy=True)
+    for parameter in module.parameters():
+        values = parameter.detach().to(devices.with_float64(parameter.device))
+        memo[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
     try:
         with torch.no_grad():
             private = copy.deepcopy(module, memo).eval()
@@ -58,6 +61,24 @@ def private_copy(module: nn.Module) -> nn.Module:
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer."""
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def places(module: nn.Module) -> dict[str, tuple[Any, str]]:
+    """Each layer's parameters by name, as a table and a key. A tied one has several places."""
+    return {
+        f"{prefix}.{key}".lstrip("."): (layer._parameters, key)
+        for prefix, layer in module.named_modules()
+        for key, tensor in layer._parameters.items()
+        if tensor is not None
+    }
+
+
+def untie(module: nn.Module, names: Iterable[str]) -> None:
+    """Give the named places of a private `module` parameters that no other place holds."""
+    held = places(module)
+    for table, key in (held[name] for name in names if name in held):
+        if sum(other[k] is table[key] for other, k in held.values()) > 1:
+            table[key] = nn.Parameter(table[key].detach(), table[key].requires_grad)
 
 
 def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor], problem: str) -> nn.Module:
@@ -82,7 +103,7 @@ def along(output: Tensor, direction: Tensor) -> Tensor:
 
 
 class Reference:
-    """Runs `module` at a stack of weights ``(S, D)``, one draw at a time.
+    """Calls a private `module`, at any weights.
 
     Normalisation layers keep running statistics for each chain: draw ``s`` uses those of chain
     ``s % chains``.
@@ -93,6 +114,8 @@ class Reference:
         self.parameters: dict[str, nn.Parameter] = dict(module.named_parameters())
         self.statistics: dict[str, Tensor] = {}  # buffer name to (chains, ...)
         self.suppress_dropout = False
+        self.shared_memory = SharedMemory(self.parameters.values())
+        self.trained: set[Tensor] = set()  # the parameters whose values are no longer the user's
         self.norms = {
             name: layer
             for name, layer in module.named_modules()
@@ -113,8 +136,10 @@ class Reference:
         return self.call_in_place(data.each(torch.clone, x))  # `forward` may overwrite its input
 
     def call_in_place(self, x: Inputs) -> Tensor:
+        self.shared_memory.require_unchanged(quickly=True)
+        torch.clear_autocast_cache()  # it would give this draw the last one's rounded weights
         try:
-            with self.dropout_mode(), self._differentiable():
+            with devices.without_autocast(), self.dropout_mode(), self._differentiable():
                 if isinstance(x, dict):
                     output = self.module(**x)
                 else:
@@ -171,52 +196,6 @@ class Reference:
         """What a forward pass changes, for a checkpoint."""
         counters = [layer.num_batches_tracked for layer in self.norms.values()]
         return [*self.statistics.values(), *counters]
-
-    def forward(
-        self, layout: Layout, weights: Tensor, x: Inputs, each: Each = nullcontext
-    ) -> Tensor:
-        """Outputs ``(S, N, O)``. The context `each` surrounds every draw's pass."""
-        with torch.no_grad():
-            return torch.stack(
-                [self._output(layout, weights, s, x, each) for s in range(len(weights))]
-            )
-
-    def vjp(
-        self,
-        layout: Layout,
-        weights: Tensor,
-        x: Inputs,
-        each: Each = nullcontext,
-        keep: bool = True,
-    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Outputs ``(S, N, O)``, and the function that pulls a gradient back to the weights.
-
-        Unless it is to `keep` every draw's activations, that function computes them again.
-        """
-        with torch.set_grad_enabled(keep):
-            outputs = [self._output(layout, weights, s, x, each) for s in range(len(weights))]
-
-        def pull(gradient: Tensor) -> Tensor:
-            result = torch.zeros_like(weights)
-            for s in range(len(weights)):
-                with torch.enable_grad():
-                    output = outputs[s] if keep else self._output(layout, weights, s, x, each)
-                # Checkpointed layers run again here, so they must find the same weights; the
-                # re-entrant kind also needs `backward` rather than `grad`.
-                with self.holding(layout, weights[s], s), self.dropout_mode():
-                    along(output, gradient[s]).backward()
-                    for slot in layout:
-                        parameter = self.parameters[slot.name]
-                        if parameter.grad is not None:
-                            result[s, slot.span] = parameter.grad.to_dense().reshape(-1)
-                            parameter.grad = None
-            return result
-
-        return torch.stack([output.detach() for output in outputs]), pull
-
-    def _output(self, layout: Layout, weights: Tensor, draw: int, x: Inputs, each: Each) -> Tensor:
-        with self.holding(layout, weights[draw], draw), each():
-            return self.call(x).reshape(data.count(x), -1).to(weights.dtype)
 
     @contextmanager
     def _differentiable(self) -> Iterator[None]:

@@ -10,8 +10,8 @@ from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.network.network import Network
 from dubiety.network.probing import GPU_ROUNDING, agree
-from dubiety.network.reference import tensors_of, with_tensors
-from dubiety.runtime import randomness
+from dubiety.network.reference import private_copy, tensors_of, untie, with_tensors
+from dubiety.runtime import randomness, storage
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Snapshot:
     """Every parameter and buffer, and a fingerprint that tells the architecture from others.
 
     The fingerprint is the output for `probe`, which is made up so that no training row is saved.
+    Frozen parameters, which are as the user gave them, may be left out of `tensors`. Each is then
+    `omitted`, with its type and checksum.
     """
 
     tensors: dict[str, Tensor]
@@ -26,9 +28,13 @@ class Snapshot:
     statistics: dict[str, Tensor]
     probe: Inputs
     fingerprint: Tensor
+    trained: list[str]  # parameters that the fit gave their values
+    omitted: dict[str, tuple[str, str]]
 
     @classmethod
-    def of(cls, network: Network) -> "Snapshot":
+    def of(cls, network: Network, frozen: bool = True) -> "Snapshot":
+        """That of `network`, with or without its `frozen` parameters."""
+        network.reference.shared_memory.require_unchanged()
         generator = randomness.seeded(0, network.device)
 
         def invent(part: Tensor) -> Tensor:
@@ -52,22 +58,44 @@ class Snapshot:
             fingerprint = _fingerprint(network, probe := data.each(invent, network.example))
         except InputError:
             fingerprint = _fingerprint(network, probe := data.each(marked, network.example))
-        reference = network.reference
-        names = list(network.layout.slots)
-        return cls(tensors_of(reference.module), names, reference.statistics, probe, fingerprint)
+        reference, random = network.reference, list(network.layout.slots)
+        trained = [name for name, t in network.tensors.items() if t in reference.trained]
+        omitted = {
+            name: (str(tensor.dtype).removeprefix("torch."), storage.checksum(None, {name: tensor}))
+            for name, tensor in network.tensors.items()
+            if not (frozen or name in random or name in trained)
+        }
+        tensors = {
+            name: t for name, t in tensors_of(reference.module).items() if name not in omitted
+        }
+        return cls(tensors, random, reference.statistics, probe, fingerprint, trained, omitted)
 
     def onto(self, module: nn.Module) -> Network:
-        """The saved network, using `module` for its architecture alone."""
-        module = with_tensors(module, self.tensors, "This is not the network that was saved")
+        """The saved network, using `module` for its architecture and the `omitted` parameters."""
+        module, problem = private_copy(module), "This is not the network that was saved"
+        if (self.tensors.keys() | self.omitted.keys()) - tensors_of(module).keys():
+            untie(module, self.random)
+        own, tensors = tensors_of(module), dict(self.tensors)
+        for name, (dtype, checksum) in self.omitted.items():
+            if name not in own:
+                raise InputError(f"{problem}: it has no {name}.")
+            tensors[name] = own[name].detach().to(getattr(torch, dtype))
+            if storage.checksum(None, {name: tensors[name]}) != checksum:
+                raise InputError(
+                    f"{problem}: {name} has other values. The file holds no frozen weights, so "
+                    "it needs the very ones that were fitted."
+                )
+        module = with_tensors(module, tensors, problem)
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name in self.random)
-        network = Network(module, self.probe)
+        network = Network(module, self.probe, owned=self.tensors.keys())
+        network.reference.trained = {t for k, t in network.tensors.items() if k in self.trained}
         network.reference.statistics = self.statistics
         found, expected = _fingerprint(network, self.probe), self.fingerprint
         if not agree(expected, found, max(network.rounding, GPU_ROUNDING)):
             raise InputError(
-                "This is not the network that was saved: its parameters have the same shapes, "
-                "but it computes another function. Check its activations and options."
+                f"{problem}: its parameters have the same shapes, but it computes another "
+                "function. Check its activations and options."
             )
         return network
 
@@ -76,4 +104,4 @@ def _fingerprint(network: Network, probe: Inputs) -> Tensor:
     # Shifted, because a layer that starts at zero would hide everything before it.
     wobble = torch.arange(network.size, device=network.device, dtype=torch.float64).sin()
     weights = network.weights + 0.03 * wobble.to(network.dtype)
-    return network.reference.forward(network.layout, weights[None], probe)
+    return network.plain().forward(weights[None], probe)

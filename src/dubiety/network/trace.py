@@ -43,7 +43,6 @@ class Structure:
     heads: tuple[DenseLayer, ...]  # the linear layers whose results are arranged into the output
     dense: tuple[DenseLayer, ...]  # every layer, if the module is nothing but a dense stack
     final_operation: str | None
-    used: tuple[str, ...]  # parameter names, in order of last use
     values_per_row: int  # how many numbers the pass computes
     widest: int  # and the most that one call does
     before: dict[str, int]  # and how many before each parameter's first use
@@ -59,12 +58,12 @@ class _Call:
     size: int  # of its result, unless that is a view
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 class _Recorder(TorchFunctionMode):
@@ -87,8 +86,8 @@ class _Recorder(TorchFunctionMode):
         if name in _RESHAPES and args:
             self._aliases[id(result)] = self.value(args[0])
         elif not idle and (name not in _QUERIES or isinstance(result, Tensor)):
-            reads = [self.value(tensor) for tensor in _tensors((args, options))]
-            size = sum(tensor.numel() for tensor in _tensors(result) if name not in _VIEWS)
+            reads = [self.value(tensor) for tensor in tensors_in((args, options))]
+            size = sum(tensor.numel() for tensor in tensors_in(result) if name not in _VIEWS)
             call = _Call(name.rstrip("_"), args, options, reads, self.value(result), size)
             self.calls.append(call)
         return result
@@ -120,7 +119,6 @@ def trace(call: Callable[[Any], Tensor], x: Any, parameters: Mapping[str, Tensor
     writers = [call for call in calls if produced in (call.result, *call.reads)]
     sources = _sources(calls, produced)
     heads = [layer for call in sources if (layer := linear(call))]
-    used = reversed(dict.fromkeys(v for call in calls[::-1] for v in call.reads if v in names))
     computed, before = 0, dict[str, int]()
     for step in calls:
         before = {names[v]: computed // len(output) for v in step.reads if v in names} | before
@@ -131,7 +129,6 @@ def trace(call: Callable[[Any], Tensor], x: Any, parameters: Mapping[str, Tensor
         heads=tuple(heads) if len(heads) == len(sources) else (),
         dense=_dense_stack(calls, id(x), produced, linear),
         final_operation=sources[0].name if len({call.name for call in sources}) == 1 else None,
-        used=tuple(names[value] for value in used),
         values_per_row=max(1, computed // len(output)),
         widest=max([1, *(call.size // len(output) for call in calls)]),
         before=before,

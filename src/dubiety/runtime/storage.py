@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from dubiety.errors import InputError, InputTypeError
+from dubiety.runtime import devices
 from dubiety.runtime.files import PathLike, refusing, replacing
 from dubiety.runtime.schema import MIGRATIONS, TAGS
 from dubiety.runtime.schema.nodes import Node
@@ -71,7 +72,8 @@ def is_storable(value: Any) -> bool:
 
 def moved(tree: Any, device: torch.device | str) -> Any:
     """A `tree` from `read`, with its tensors on `device`."""
-    if torch.device(device).type == "cpu":
+    device = devices.with_float64(torch.device(device))
+    if device.type == "cpu":
         return tree
     tensors: dict[str, Tensor] = {}
     node = _encode(tree, tensors)
@@ -81,7 +83,7 @@ def moved(tree: Any, device: torch.device | str) -> Any:
 def _packed(tree: Any) -> tuple[str, dict[str, Tensor]]:
     tensors: dict[str, Tensor] = {}
     node = _encode(tree, tensors)
-    header = {"version": VERSION, "tree": node, "checksum": _checksum(node, tensors)}
+    header = {"version": VERSION, "tree": node, "checksum": checksum(node, tensors)}
     return json.dumps(header), tensors
 
 
@@ -89,7 +91,7 @@ def _unpacked(text: str, tensors: dict[str, Tensor], source: PathLike) -> Any:
     with _undamaged(source):
         header = json.loads(text)
         if (version := header["version"]) <= VERSION:
-            if version > 1 and header["checksum"] != _checksum(header["tree"], tensors):
+            if version > 1 and header["checksum"] != checksum(header["tree"], tensors):
                 raise ValueError("its checksum does not match")
             tree = _decode(header["tree"], tensors)
             for steps in (MIGRATIONS[old] for old in range(version, VERSION)):
@@ -112,11 +114,15 @@ def _undamaged(source: PathLike) -> Iterator[None]:
         ) from error
 
 
-def _checksum(node: Any, tensors: dict[str, Tensor]) -> str:
+def checksum(node: Any, tensors: dict[str, Tensor]) -> str:
+    """The SHA-256 of a JSON value, and of the names, types, shapes and bytes of `tensors`."""
     digest = hashlib.sha256(json.dumps(node).encode())
     for key, tensor in sorted(tensors.items()):
         digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b"")
+        if tensor.numel():
+            digest.update(
+                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
     return digest.hexdigest()
 
 

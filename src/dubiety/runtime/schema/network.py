@@ -7,5 +7,6 @@ TAGS = {
 }
 
 FROM_VERSION_1: dict[str, Step] = {
-    "Snapshot": to("network"),
+    # It did not record which parameters the fit had trained, so any may have been.
+    "Snapshot": lambda fields: to("network", trained=list(fields["tensors"]), omitted={})(fields),
 }
