@@ -15,7 +15,8 @@ def brief(kind=BayesianRegressor):
 def hill():
     """Fitted to either side of a peak at 0."""
     x = np.concatenate([np.linspace(-3, -1, 30), np.linspace(1, 3, 30)])[:, None]
-    return brief().fit(x, 10 - x[:, 0] ** 2 + np.random.default_rng(0).normal(0, 0.1, 60))
+    model = brief().set_params(likelihood="student_t")  # unbounded, so the far rows are in doubt
+    return model.fit(x, 10 - x[:, 0] ** 2 + np.random.default_rng(0).normal(0, 0.1, 60))
 
 
 def test_each_gain_is_the_fall_in_variance_of_an_exact_gaussian_update():
@@ -53,6 +54,22 @@ def test_a_classifier_asks_at_its_boundary():
     assert abs(pool[dubiety.suggest(model, pool, 1)]) < 0.9
     with pytest.raises(DubietyError, match="single numeric target"):
         dubiety.suggest(model, pool, 1, goal="maximize")
+
+
+@pytest.mark.parametrize("method", ["laplace", "mclmc"])
+@pytest.mark.parametrize(
+    "likelihood", ["negative_binomial", lambda f: torch.distributions.Poisson((-f[..., 0]).exp())]
+)
+def test_improvement_is_in_the_mean_whatever_the_outputs_stand_for(likelihood, method):
+    torch.manual_seed(0)
+    x = torch.linspace(-1, 1, 60)[:, None]
+    y, pool = torch.poisson((1 + x[:, 0]).exp()), torch.tensor([[-1.5], [0.0], [1.5]])
+    posterior = dubiety.fit(
+        torch.nn.Linear(1, 1), (x, y), likelihood, method=method, effort="quick"
+    )
+    assert dubiety.suggest(posterior, pool, 1, goal="maximize", best=8).tolist() == [2]
+    assert dubiety.suggest(posterior, pool, 1, goal="minimize", best=2).tolist() == [0]
+    assert dubiety.suggest(posterior, pool, 1).tolist() == [2]
 
 
 def test_refusals(hill):

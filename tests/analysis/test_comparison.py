@@ -109,6 +109,34 @@ def test_classes_in_one_hot_rows():
     assert result.table["accuracy"].max() > 0.8
 
 
+def test_densities_and_probabilities_are_ranked_by_crps():
+    """A normal density at the zeros can be as high as it likes, and no probability is above 1."""
+    torch.manual_seed(0)
+    x = torch.randn(500, 1).clamp(max=2)
+    y = torch.poisson((2 * x - 2).exp())
+    candidates = [likelihoods.Gaussian(), likelihoods.Poisson()]
+    result = dubiety.compare(candidates, (x, y), model=nn.Linear(1, 1), method=BRIEF)
+    crps = result.table["crps"]
+    assert (result.best, result.criterion) == ("poisson", "crps")
+    assert result.table["behind"]["gaussian"] == pytest.approx(crps["gaussian"] - crps["poisson"])
+    assert list(result.comparable.values()) == [["gaussian"], ["poisson"]]
+
+
+def test_estimators_are_candidates_too():
+    x, y = (part.numpy() for part in sine(120))
+    models = {
+        name: dubiety.BayesianRegressor("laplace", hidden, "quick", likelihood="gaussian")
+        for name, hidden in (("line", ()), ("curve", 16))
+    }
+    result = dubiety.compare(models, (x[::2], y[::2]), held_out=(x[1::2], y[1::2]))
+    assert result.best == "curve"
+    assert not hasattr(models["line"], "fitted_")
+    alone = models["line"].fit(x[::2], y[::2])
+    row = result.table.loc["line"]
+    assert row["log_evidence"] == alone.posterior_.log_evidence
+    assert row["rmse"] == pytest.approx(metrics.rmse(alone.predict_dist(x[1::2]), y[1::2]))
+
+
 def test_a_wrong_prior_is_reported():
     """Under a far too broad prior, the evidence charges more for a weight than it can earn."""
     x = torch.randn(1040, 2).double()
@@ -147,9 +175,10 @@ def test_the_message_needs_two_paired_standard_errors(errors, expected):
         (["laplce"], {"model": nn.Linear(1, 1)}, "method must be"),
         ([nn.Linear(1, 1)], {"priors": "auto"}, "'priors' is not"),
         ([nn.Linear(1, 1)], {"held_out": 1}, "between 0 and 1"),
-        ([nn.Linear(1, 1)], {"held_out": 0.01}, "0 to score"),
+        ([nn.Linear(1, 1)], {"held_out": 0.01}, "1 to score"),
         ({"wide": nn.Linear(2, 1)}, {}, "Candidate 'wide'.*cannot take X"),
-        ([likelihoods.Gaussian(), likelihoods.Poisson()], {"model": nn.Linear(1, 1)}, "one kind"),
+        ([likelihoods.Gaussian(), likelihoods.Bernoulli()], {"model": nn.Linear(1, 1)}, "one kind"),
+        ([dubiety.BayesianRegressor(), "laplace"], {}, "only with each other"),
     ],
 )
 def test_refusals(candidates, options, message):

@@ -36,11 +36,13 @@ def evaluated(y, kind=BayesianRegressor):
 
 
 def page_of(evaluation):
-    return Report(evaluation, evaluation.model, X, SCRIPT, SCRIPT + ".csv", [SCRIPT]).html()
+    return Report(
+        evaluation, evaluation.model, evaluation.rows, SCRIPT, SCRIPT + ".csv", [SCRIPT]
+    ).html()
 
 
 def verdict_of(evaluation):
-    return Verdict.of(evaluation, evaluation.model, evaluation.scores(), 0.9)
+    return Verdict.of(evaluation, evaluation.model)
 
 
 @pytest.fixture(scope="module")

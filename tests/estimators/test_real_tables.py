@@ -8,7 +8,8 @@ from support import BRIEF
 
 import dubiety
 from dubiety import BayesianClassifier, BayesianRegressor, DubietyError, metrics
-from dubiety.analysis import cross_validation, inspection
+from dubiety.analysis import cross_validation, inspection, splits
+from dubiety.analysis.observed import Observed
 from dubiety.estimators import validation
 from dubiety.estimators.target_transform import TransformedTarget
 from dubiety.tables import TableWarning, as_table, read_table
@@ -180,7 +181,7 @@ def test_cross_validation_never_scores_a_fitted_row():
 
 def test_a_class_seen_once_is_never_held_out():
     y = np.array(["a"] * 20 + ["b"] * 2 + ["c"])
-    folds = cross_validation.held_out(y, True, 5, 0)
+    folds = [fold.test for fold in splits.split(Observed.of(np.ones((23, 1)), y), True, 5, 0)]
     assert sorted(np.concatenate(folds)) == list(range(22))
     assert all(set(np.delete(y, fold)) == set(y) for fold in folds)
     x = np.arange(23.0)[:, None]

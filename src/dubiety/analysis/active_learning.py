@@ -10,7 +10,8 @@ from torch import Tensor
 from dubiety import data
 from dubiety.errors import InputError, InputTypeError, require_count
 from dubiety.inference.posterior import Posterior
-from dubiety.model.likelihoods import Categorical, Poisson
+from dubiety.model.distributions.observation import Choices
+from dubiety.model.predictive import Predictive
 from dubiety.runtime import budget
 
 GOALS = ("learn", "maximize", "minimize")
@@ -38,7 +39,8 @@ def suggest(
         n: How many rows to choose.
         goal: ``"learn"`` chooses by information gain (MacKay 1992). ``"maximize"`` and
             ``"minimize"`` choose by the expected improvement of one numeric target over `best`.
-        best: The best value so far. An estimator knows that of its training rows.
+        best: The best value so far. An estimator knows that of its training rows, unless it has
+            exposure. Rows are then compared, and `best` is given, for one unit of that.
         seed: For the draws of the function.
 
     >>> x = np.linspace(0, 1, 50)[:, None]
@@ -60,20 +62,20 @@ def suggest(
     size = 32 * _DRAWS * rows * math.prod(posterior.predictor.network.output_shape)
     budget.require(size, f"Choosing among {rows:,} rows", "Use a random sample of the pool.")
     with torch.no_grad():
-        f = posterior.sample_functions(x, _DRAWS, seed=seed).double().reshape(_DRAWS, rows, -1)
+        predictive = posterior.predictive(x, torch.float64)
+        f = _means(posterior, predictive, x, seed)
         if not (f != f[0]).any():
             raise InputError(
                 "The model has no doubt about its function. Use a method other than map."
             )
         if goal == "learn":
-            return _choose(_Information(_signals(posterior, x, f)), f, n)
-        if f.shape[2] > 1 or posterior.predict(x).is_classification:
+            return _choose(_Information(_signals(predictive, f)), f, n)
+        if f.shape[2] > 1 or predictive.is_classification:
             raise InputError(f"The goal {goal!r} needs a single numeric target.")
         if not isinstance(model, Posterior):
             f = model.sample_encoded(x, _DRAWS, seed)
-            best = model.fitted_.target["range"][goal == "maximize"] if best is None else best
-        elif isinstance(posterior.predictor.likelihood, Poisson):
-            f = f.exp()
+            if best is None and not model.fitted_.exposure:
+                best = model.fitted_.range[goal == "maximize"]
         if best is None or not math.isfinite(best):
             raise InputError(f"The goal {goal!r} needs `best`, the best finite value so far.")
         sign = 1 if goal == "maximize" else -1
@@ -131,18 +133,30 @@ class _Improvement:
         self.bar = self.bar.maximum(self.leads[:, row, None])
 
 
-def _signals(posterior: Posterior, x: Any, f: Tensor) -> Tensor:
+def _means(posterior: Posterior, predictive: Predictive, x: Any, seed: int) -> Tensor:
+    """Draws ``(S, N, K)`` of the targets' means or the classes' probabilities, for all rows."""
+    predictor, h = posterior.predictor, getattr(posterior, "hyperparameters", None)
+    if not predictor.likelihood.outputs_are_means and not isinstance(h, Tensor):
+        return predictive.sample_means(_DRAWS, seed).double()
+    f = posterior.sample_functions(x, _DRAWS, seed=seed).double()
+    f = f.reshape(_DRAWS, len(predictive), -1)
+    if predictor.likelihood.outputs_are_means:
+        return f
+    # A posterior with fixed hyperparameters may predict each row from draws of that row alone.
+    assert h is not None
+    given: Any = predictor.given(f, h.reshape(1, -1).expand(_DRAWS, -1))
+    return given.log_probs.exp().flatten(2) if isinstance(given, Choices) else given.mean
+
+
+def _signals(predictive: Predictive, f: Tensor) -> Tensor:
     """Centred draws ``(N, K, S)``, scaled so that an observation has unit noise."""
-    predictive, likelihood = posterior.predict(x), posterior.predictor.likelihood
     if predictive.is_classification:
-        logits = f if isinstance(likelihood, Categorical) else torch.stack([0 * f, f], -1)
-        white = 2 * logits.softmax(-1).flatten(2).sqrt()  # the Fisher information is then 1
+        white = 2 * f.sqrt()  # the Fisher information is then 1
     else:
-        mean = f.exp() if isinstance(likelihood, Poisson) else f
         # One level for all rows. A model of few rows calls its own misfit noise, and each row's
         # own level would steer away from where the error is.
-        noise = predictive.aleatoric_std.reshape(f.shape[1:]).double().square().mean(0).sqrt()
-        white = mean / noise.clamp(min=1e-150)
+        noise = predictive.aleatoric_std.reshape(f.shape[1:]).square().mean(0).sqrt()
+        white = f / noise.clamp(min=1e-150)
     return ((white - white.mean(0)) / math.sqrt(len(f))).permute(1, 2, 0).contiguous()
 
 

@@ -4,9 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import permutations
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from dubiety.analysis.averages import Averages
 from dubiety.analysis.loo import LeaveOneOut
 from dubiety.inference.posterior import Posterior
 
@@ -20,7 +22,7 @@ class Entry:
 
     posterior: Posterior
     seconds: float
-    held_out: Tensor  # each held-out row's log predictive density
+    held_out: Tensor  # each held-out row's score by the comparison's criterion; higher is better
     scores: dict[str, float]
     loo: LeaveOneOut | None
     basis: str  # evidences are comparable if they share this
@@ -37,6 +39,8 @@ class Comparison:
     """Fitted candidates, by name. Printing gives the `table` and the `notes`."""
 
     entries: dict[str, Entry]
+    criterion: str = "log_likelihood"  # the column that ranks them
+    averages: Averages | None = None  # if the held-out rows do not count alike
 
     @property
     def posteriors(self) -> dict[str, Posterior]:
@@ -44,8 +48,9 @@ class Comparison:
 
     @property
     def best(self) -> str:
-        """The candidate with the highest held-out log-likelihood."""
-        return max(self.entries, key=lambda name: float(self.entries[name].held_out.mean()))
+        """The candidate that does best on the held-out rows, by the `criterion`."""
+        scores = {name: entry.held_out.numpy() for name, entry in self.entries.items()}
+        return max(scores, key=lambda name: self._averages.mean(scores[name]))
 
     @property
     def table(self) -> pd.DataFrame:
@@ -90,6 +95,11 @@ class Comparison:
         """Which figures are comparable, and any warnings."""
         rows = len(self.entries[self.best].held_out)
         notes = [f"Held-out scores, on {rows:,} rows, are comparable across all candidates."]
+        if self.criterion != "log_likelihood":
+            notes = [
+                f"Candidates are ranked by {self.criterion}, on {rows:,} held-out rows. Some give "
+                "densities and others probabilities, so log_likelihood and loo cannot rank them."
+            ]
         if groups := self.comparable:
             listed = "; ".join(f"{', '.join(names)} ({basis})" for basis, names in groups.items())
             notes.append(f"Evidence and ELBO are comparable only within a group: {listed}.")
@@ -115,7 +125,12 @@ class Comparison:
             [table.to_string(na_rep="", float_format="{:.3f}".format), "", *self.notes]
         )
 
+    @property
+    def _averages(self) -> Averages:
+        return self.averages or Averages(np.ones(len(next(iter(self.entries.values())).held_out)))
+
     def _gap(self, better: str, worse: str) -> tuple[float, float]:
-        """The difference in held-out log-likelihood, and its paired standard error."""
+        """The difference in the held-out score, and its paired standard error."""
         differences = self.entries[better].held_out - self.entries[worse].held_out
-        return float(differences.mean()), float(differences.std()) / len(differences) ** 0.5
+        gap = self._averages.estimate(differences.double().numpy())
+        return gap.mean, gap.error

@@ -8,17 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubiety.analysis.scoring import require_level
 from dubiety.errors import InputError, InputTypeError, UndefinedError
 from dubiety.inference.posterior import Posterior
 from dubiety.model.predictive import Predictive
 
 
-def calibrate(model: Any, X: Any, y: Any) -> "Conformal":
+def calibrate(model: Any, X: Any, y: Any, *, exposure: Any = None) -> "Conformal":
     """Calibrate a posterior or a fitted estimator on rows that it was **not** fitted to.
 
     If later rows are exchangeable with these, an interval or set at `level` holds the truth with
     at least that probability (Vovk et al. 2005). That is an average over rows, and for each
     target separately; it is no promise about any one row.
+
+    Args:
+        model: A posterior, or a fitted estimator.
+        X: The held-out inputs, or the model's `Predictive` at them.
+        y: Their targets, none of them censored.
+        exposure: Each row's, for an estimator that was fitted with exposure.
 
     >>> x, noise = torch.rand(600, 1), torch.randn(600)
     >>> too_sure = dubiety.likelihoods.Gaussian(std=0.01)
@@ -28,7 +35,7 @@ def calibrate(model: Any, X: Any, y: Any) -> "Conformal":
     >>> round((upper - lower).item())
     4
     """
-    predictive = _predict(model, X)
+    predictive = _predict(model, X, exposure)
     targets = predictive.targets(y)
     if predictive.is_classification:
         scores = -_probabilities(predictive).gather(2, targets.long()[..., None])[..., 0]
@@ -56,9 +63,9 @@ class Conformal:
     scores: Tensor
     nonnegative: bool = False
 
-    def interval(self, X: Any, level: float = 0.9) -> tuple[Any, Any]:
+    def interval(self, X: Any, level: float = 0.9, *, exposure: Any = None) -> tuple[Any, Any]:
         """(lower, upper), which holds a new observation with probability at least `level`."""
-        limit, predictive = self._limit(level), _predict(self.model, X)
+        limit, predictive = self._limit(level), _predict(self.model, X, exposure)
         if predictive.is_classification:
             raise UndefinedError("A prediction of classes has no interval; use sets.")
         middle, below, above = _anchors(predictive)
@@ -81,8 +88,7 @@ class Conformal:
         return self._returned(kept.reshape(*predictive.shape, -1))
 
     def _limit(self, level: float) -> Tensor:
-        if not 0 < level < 1:
-            raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")
+        require_level(level)
         share, n = Fraction(float(level)).limit_denominator(10**9), len(self.scores)
         if (rank := math.ceil((n + 1) * share)) > n:
             raise InputError(
@@ -95,12 +101,20 @@ class Conformal:
         return result if isinstance(self.model, Posterior) else result.numpy(force=True)
 
 
-def _predict(model: Any, X: Any) -> Predictive:
+def _predict(model: Any, X: Any, exposure: Any = None) -> Predictive:
     if not isinstance(model, Posterior) and not hasattr(model, "predict_dist"):
         raise InputTypeError(f"A {type(model).__name__} is not a posterior or a dubiety estimator.")
+    if exposure is not None and (isinstance(X, Predictive) or isinstance(model, Posterior)):
+        raise InputError(
+            "exposure goes with an estimator's inputs, and not a posterior or a Predictive."
+        )
     if isinstance(X, Predictive):
         return X
-    return model.predict(X) if isinstance(model, Posterior) else model.predict_dist(X)
+    return (
+        model.predict(X)
+        if isinstance(model, Posterior)
+        else model.predict_dist(X, exposure=exposure)
+    )
 
 
 def _probabilities(predictive: Predictive) -> Tensor:

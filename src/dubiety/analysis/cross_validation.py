@@ -1,197 +1,198 @@
 """Predictions for rows that the model did not see, beside simple baselines."""
 
-import time
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import BayesianRidge, LogisticRegression
+from sklearn.base import clone, is_classifier
 
-from dubiety.analysis import metrics
-from dubiety.analysis.comparison_table import Comparison, Entry
-from dubiety.analysis.loo import LeaveOneOut, leave_one_out
-from dubiety.errors import DubietyError, InputError, require_count
+from dubiety.analysis import baselines, dependence, splits
+from dubiety.analysis.averages import Averages, Estimate
+from dubiety.analysis.baselines import BLIND, LATEST, Baselines
+from dubiety.analysis.dependence import Dependence
+from dubiety.analysis.observed import Observed
+from dubiety.analysis.scoring import Scored
+from dubiety.analysis.splits import LEAST_ROWS, Fold
+from dubiety.errors import DubietyError, InputError
 from dubiety.estimators.base import BayesianEstimator
-from dubiety.estimators.classifier import BayesianClassifier
-from dubiety.estimators.target_transform import TransformedTarget
-from dubiety.estimators.validation import as_frame, as_targets
-from dubiety.model.distributions.observation import Choices, LocationScale, Observation
-from dubiety.model.predictive import Blocks, Predictive
+from dubiety.model.distributions.observation import Choices
+from dubiety.model.predictive import Predictive
 
-MODEL, LINEAR, BLIND = "dubiety", "linear model", "no inputs"
-# With more rows than this, a single held-out fifth is precise enough.
-_CROSS_VALIDATED_ROWS, _MOST_HELD_OUT = 1000, 5000
-_LEAST_ROWS, _LOO_ROWS = 10, 2000
+MODEL = "dubiety"
+_BASELINE_ROWS = 50_000
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each contestant's predictions of the held-out targets `y`, and how they were held out."""
+    """Each contestant's predictions of the held-out `rows`, and `how` they were held out.
+
+    `further` has an evaluation for each way in which the rows seem to depend on each other, or
+    the reason that there could be none.
+    """
 
     predictions: dict[str, Predictive]
-    y: np.ndarray
+    rows: Observed
     how: str
     model: BayesianEstimator  # the last one fitted
+    is_split: bool = True  # whether the rows' groups and times are known to be unlike the fit's
+    further: dict[Dependence, "Evaluation | str"] = field(default_factory=dict)
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.rows.y
+
+    @cached_property
+    def averages(self) -> Averages:
+        return Averages(self.rows.weights, splits.clusters(self.rows))
+
+    @cached_property
+    def scored(self) -> dict[str, Scored]:
+        return {
+            name: Scored(predictive, self.y, self.averages, self.rows.censored)
+            for name, predictive in self.predictions.items()
+        }
 
     def scores(self, level: float = 0.9) -> dict[str, dict[str, float]]:
-        return {name: metrics.scores(p, self.y, level) for name, p in self.predictions.items()}
+        """By contestant. A baseline's density is NaN if the model gives probabilities instead."""
+        found = {name: scored.summary(level) for name, scored in self.scored.items()}
+        ours = self.scored[MODEL]
+        if not ours.predictive.is_classification and (ours.has_masses or ours.is_censored):
+            for name in found.keys() - {MODEL}:
+                found[name]["log_likelihood"] = math.nan
+        return found
 
-    def lead(self, rival: str) -> tuple[float, float]:
-        """How much higher the log-likelihood is than a baseline's, and its standard error."""
-        ours, theirs = (self.predictions[name].log_prob(self.y) for name in (MODEL, rival))
-        gaps = ours - theirs
-        return float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5)
+    def lead(self, rival: str) -> Estimate:
+        """How much lower the model's `Scored.loss` is than a baseline's."""
+        gaps, periods = self.scored[rival].loss - self.scored[MODEL].loss, self.averages.cluster
+        lead = self.averages.estimate(gaps)
+        if periods is None or self.rows.group is not None or not 0 < lead.error < math.inf:
+            return lead
+        # A lucky forecast stays ahead from one period to the next, so widen as for an AR(1) series.
+        sums = np.bincount(periods, self.averages.shares * (gaps - lead.mean)) / lead.error
+        follows = max(0.0, float(sums[1:] @ sums[:-1] / (sums @ sums or 1)))
+        return replace(lead, error=lead.error * math.sqrt((1 + follows) / (1 - follows)))
 
 
 def cross_validate(
-    model: BayesianEstimator, X: Any, y: Any, folds: int | None = None, seed: int = 0
+    model: BayesianEstimator, X: Any, y: Any, folds: int | None = None, seed: int = 0, **roles: Any
 ) -> Evaluation:
     """Fit copies of `model`, each without some rows, and predict those rows.
 
-    `folds` is 5 up to 1,000 rows, and otherwise 1, which holds out a fifth once.
+    `roles` are the fields of `Observed`, and `folds` is as for `splits.split`.
     """
-    frame = as_frame(X)
-    targets = as_targets(y, X)
-    tests = held_out(targets, isinstance(model, BayesianClassifier), folds, seed)
-    parts = []
-    for test in tests:
-        train = np.setdiff1d(np.arange(len(frame)), test)
-        fitted = clone(model).fit(frame.iloc[train], targets[train])
-        parts.append(_contestants(fitted, frame.iloc[train], targets[train], frame.iloc[test]))
-    predictions = {name: Predictive.joined([part[name] for part in parts]) for name in parts[0]}
-    rows = np.concatenate(tests)
-    how = f"{len(rows):,} rows, " + (
-        f"by {len(tests)}-fold cross-validation"
-        if len(tests) > 1
-        else f"held out at random from {len(frame):,}"
-    )
-    return Evaluation(predictions, targets[rows], how, fitted)
+    return _cross_validate(model, Observed.of(X, y, **roles), folds, seed, rivals=True)
 
 
 def score_on(
-    model: BayesianEstimator, X: Any, y: Any, training: tuple[Any, Any] | None = None
+    model: BayesianEstimator, rows: Observed, train: Observed | None = None, seed: int = 0
 ) -> Evaluation:
-    """Predict new rows with a fitted `model`.
+    """Predict new `rows` with a fitted `model`.
 
-    The baselines are fitted to the `training` rows. Without those, there is only the baseline
-    without inputs, which is given the advantage of seeing `y`.
+    The baselines are fitted to the rows `train`. Without those, there is only the baseline
+    without inputs, which is given the advantage of seeing `rows`.
     """
-    frame = model.frame(X)
-    targets = as_targets(y, X)
-    if len(frame) < _LEAST_ROWS:
-        raise InputError(f"Scores need at least {_LEAST_ROWS} rows, and there are {len(frame)}.")
-    how = f"{len(frame):,} rows that the model was not fitted to"
-    if training:
-        return Evaluation(_contestants(model, *training, frame), targets, how, model)
-    blind = _baseline(model, np.zeros((len(frame), 0)), targets, np.zeros((len(frame), 0)))
-    return Evaluation({MODEL: model.predict_dist(frame), BLIND: blind}, targets, how, model)
+    how = "rows that the model was not fitted to"
+    if train is not None and rows.group is not None:
+        assert train.group is not None
+        rows = rows[np.flatnonzero(~pd.Index(rows.group).isin(train.group))]
+        how += ", of new groups"
+    if train is not None and rows.time is not None:
+        assert train.time is not None
+        rows = rows[np.flatnonzero(rows.time > train.time.max())]
+        how += ", later than any that it was"
+    if len(rows) < LEAST_ROWS:
+        raise InputError(f"Scores need at least {LEAST_ROWS} {how}, and there are {len(rows)}.")
+    classes = classes_of(model.classes_, rows.y) if is_classifier(model) else None
+    found = _contestants(model, train or rows, rows, classes, seed, rivals=train is not None)
+    return Evaluation(found, rows, f"{len(rows):,} {how}", model, is_split=train is not None)
 
 
-def compare(models: Mapping[str, BayesianEstimator], X: Any, y: Any, seed: int = 0) -> Comparison:
-    """As `dubiety.compare`, for estimators of one kind. Every figure is in the units of `y`."""
-    frame = as_frame(X)
-    targets = as_targets(y, X)
-    classes = any(isinstance(model, BayesianClassifier) for model in models.values())
-    (test,) = held_out(targets, classes, 1, seed)
-    train = np.setdiff1d(np.arange(len(frame)), test)
-    entries = {}
-    for name, model in models.items():
-        start = time.perf_counter()
+def with_further_splits(
+    evaluation: Evaluation,
+    rows: Observed,
+    unused: pd.DataFrame | None = None,
+    folds: int | None = None,
+    seed: int = 0,
+) -> Evaluation:
+    """`evaluation`, with the splits of `rows` by any time or groups that they seem to have."""
+    model = evaluation.model
+    further: dict[Dependence, Evaluation | str] = {}
+    for found in dependence.notice(rows, is_classifier(model), unused):
         try:
-            fitted = clone(model).fit(frame.iloc[train], targets[train])
+            further[found] = _cross_validate(model, found.apply(rows), folds, seed, rivals=False)
         except DubietyError as error:
-            raise type(error)(f"Candidate {name!r}: {error}") from error
-        seconds, posterior = time.perf_counter() - start, fitted.posterior_
-        loo = _in_own_units(fitted, frame.iloc[train], targets[train])
-        basis = filter(None, [posterior.results.get("structure"), posterior.notes["method"]])
-        unseen, truth = fitted.predict_dist(frame.iloc[test]), targets[test]
-        scores = metrics.scores(unseen, truth)
-        entries[name] = Entry(
-            posterior, seconds, unseen.log_prob(truth), scores, loo, " ".join(basis)
-        )
-    return Comparison(entries)
+            further[found] = str(error)
+    return replace(evaluation, further=further)
 
 
-def _in_own_units(model: BayesianEstimator, X: pd.DataFrame, y: np.ndarray) -> LeaveOneOut | None:
-    """Leave-one-out on the training rows. It and the evidence are moved off any log scale."""
-    rows = slice(None, None, len(y) // _LOO_ROWS + 1)
-    if not (logs := model.fitted_.target.get("logs")):
-        return leave_one_out(model.predict_dist(X.iloc[rows]), y[rows])
-    posterior, z = model.posterior_, np.log(y.astype(float) + logs.shift)
-    for key in {"log_evidence", "elbo"} & posterior.results.keys():
-        posterior.results[key] -= float(z.sum())
-    loo = leave_one_out(posterior.predictive(model.encode(X.iloc[rows]), torch.float64), z[rows])
-    jacobians = torch.from_numpy(z.reshape(len(y), -1)[rows].sum(1))
-    return loo and replace(loo, scores=loo.scores - jacobians)
-
-
-def held_out(y: np.ndarray, stratify: bool, folds: int | None, seed: int) -> list[np.ndarray]:
-    """The rows of each fold. A class seen only once is kept for fitting, and not tested."""
-    folds = folds if folds is not None else 5 if len(y) <= _CROSS_VALIDATED_ROWS else 1
-    require_count("folds", folds)
-    require_count("seed", seed, 0)
-    order = np.random.default_rng(seed).permutation(len(y))
-    if stratify:
-        _, codes, counts = np.unique(y[order], return_inverse=True, return_counts=True)
-        codes = codes.reshape(-1)
-        order = order[counts[codes] > 1][codes[counts[codes] > 1].argsort(kind="stable")]
-    if len(order) < (least := max(_LEAST_ROWS, folds)):
-        raise InputError(f"Scores need at least {least} rows, and there are {len(order)}.")
-    if folds == 1:
-        return [np.sort(order[:: max(5, len(order) // _MOST_HELD_OUT)])]
-    return [np.sort(order[fold::folds]) for fold in range(folds)]
+def _cross_validate(
+    model: BayesianEstimator, rows: Observed, count: int | None, seed: int, rivals: bool
+) -> Evaluation:
+    folds = splits.split(rows, is_classifier(model), count, seed)
+    classes = classes_of(rows.y) if is_classifier(model) else None
+    parts = []
+    for fold in folds:
+        train = rows[fold.train]
+        fitted = train.fit(clone(model))
+        parts.append(_contestants(fitted, train, rows[fold.test], classes, seed, rivals))
+    names = [name for name in parts[0] if all(name in part for part in parts)]
+    predictions = {name: Predictive.joined([part[name] for part in parts]) for name in names}
+    tested = rows[np.concatenate([fold.test for fold in folds])]
+    return Evaluation(predictions, tested, splits.describe(rows, folds), fitted)
 
 
 def _contestants(
-    model: BayesianEstimator, train: pd.DataFrame, y: np.ndarray, test: pd.DataFrame
+    model: BayesianEstimator,
+    train: Observed,
+    test: Observed,
+    classes: list[Any] | None,
+    seed: int,
+    rivals: bool,
 ) -> dict[str, Predictive]:
-    x, new = model.encode(train).astype(float), model.encode(test)
-    return {
-        MODEL: model.predict_encoded(new),
-        LINEAR: _baseline(model, x, y, new.astype(float)),
-        BLIND: _baseline(model, x[:, :0], y, new[:, :0]),
-    }
+    found = {MODEL: over_classes(test.predict(model), classes, len(train))}
+    if len(train) > _BASELINE_ROWS:
+        train = train[np.random.default_rng(seed).permutation(len(train))[:_BASELINE_ROWS]]
+    x, new = (model.encode(part.X).astype(float) for part in (train, test))
+    inner = _inner_folds(train, classes is not None, seed)
+    if inner and rivals:
+        for name in baselines.affordable(x.shape[1], classes):
+            found[name] = Baselines(train, x, inner, classes).predict(name, new, test.exposures)
+    if inner and classes is None and train.time is not None:
+        latest = Baselines(train, train.time[:, None], inner, None)
+        found[LATEST] = latest.predict(LATEST, new, test.exposures)
+    return found | {BLIND: Baselines(train, x, [], classes).predict(BLIND, new, test.exposures)}
 
 
-def _baseline(
-    model: BayesianEstimator, x: np.ndarray, y: np.ndarray, new: np.ndarray
-) -> Predictive:
-    """Ridge or logistic regression on the same inputs and scale; with no inputs, a constant."""
-    if isinstance(model, BayesianClassifier):
-        if x.shape[1]:
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                probs = LogisticRegression(max_iter=300).fit(x, y).predict_proba(new)
-        else:
-            counts = (y.reshape(-1, 1) == model.classes_).sum(0) + 0.5
-            probs = np.tile(counts / counts.sum(), (len(new), 1))
-        logs = torch.from_numpy(probs).clamp(min=1e-300).log()[None, :, None]
-        return _fixed(lambda rows: Choices(logs[:, rows]), len(new), (), model.classes_.tolist())
-    target = TransformedTarget.of(y.astype(float))
-    moments = [_ridge(x, column, new) for column in target.values.reshape(len(y), -1).T]
-    loc, scale = torch.from_numpy(np.stack(moments, -1))[:, None]
-
-    def make(rows: slice) -> Observation:
-        base = LocationScale(loc[:, rows], scale[:, rows])
-        return target.logs.family(base) if target.logs else base
-
-    return _fixed(make, len(new), y.shape[1:], None)
+def _inner_folds(train: Observed, stratify: bool, seed: int) -> list[Fold]:
+    """Folds on which to tune the baselines; none if the rows are too few for that."""
+    try:
+        return splits.split(train, stratify, 3 if len(train) < 300 else 1, seed, 0.25)
+    except InputError:
+        return []
 
 
-def _ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """The mean and standard deviation ``(2, N)``."""
-    centre, spread = y.mean(), y.std() or 1.0
-    if not x.shape[1]:
-        return np.tile([[centre], [spread]], len(new))
-    ridge = BayesianRidge().fit(x - x.mean(0), (y - centre) / spread)
-    mean, std = ridge.predict(new - x.mean(0), return_std=True)
-    return np.stack([centre + spread * mean, spread * std])
+def classes_of(*labels: Sequence[Any] | np.ndarray) -> list[Any]:
+    return list(dict.fromkeys(label for part in labels for label in np.unique(part).tolist()))
 
 
-def _fixed(make: Any, rows: int, shape: tuple[int, ...], classes: list[Any] | None) -> Predictive:
-    return Predictive(Blocks(make, rows, 8, rows), shape, torch.float64, classes=classes)
+def over_classes(predictive: Predictive, classes: list[Any] | None, fitted_rows: int) -> Predictive:
+    """A prediction over all `classes`. One that the fit did not see counts as half a row."""
+    if classes is None or predictive.classes == classes:
+        return predictive
+    places = [classes.index(label) for label in predictive.classes or []]
+
+    def widen(family: Choices) -> Choices:
+        logs = family.log_probs
+        whole = logs.new_full((*logs.shape[:-1], len(classes)), math.log(0.5 / fitted_rows))
+        return Choices(
+            whole.index_copy(-1, torch.tensor(places).to(logs.device), logs).log_softmax(-1)
+        )
+
+    widened = predictive.through(widen)
+    widened.classes = classes
+    return widened

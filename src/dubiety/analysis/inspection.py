@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from dubiety.analysis.scoring import require_level
+from dubiety.data.weights import as_weights
 from dubiety.errors import InputError
 from dubiety.estimators.base import BayesianEstimator
 from dubiety.tables import cells
 from dubiety.tables.columns import Category, Number
 
 _ROWS, _BACKGROUND, _POINTS, _LEVELS, _DRAWS = 256, 40, 32, 10, 64
+_SLICED = 2000
 
 
 def relevance(model: BayesianEstimator, X: Any) -> dict[str, float]:
@@ -42,11 +45,12 @@ class Effect:
     upper: np.ndarray
 
 
-def effect(model: BayesianEstimator, X: Any, column: str, level: float = 0.9) -> Effect:
+def effect(
+    model: BayesianEstimator, X: Any, column: str, level: float = 0.9, sample_weight: Any = None
+) -> Effect:
     """The partial dependence on `column` (Friedman 2001), with the posterior's doubt about it."""
     frame, encoder = model.frame(X), model.encoder_
-    if not 0 < level < 1:
-        raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")
+    require_level(level)
     if (name := cells.find(column, encoder.spans)) is None:
         raise InputError(f"The model does not use a column {column!r}.")
     reading, read = next(c for c in encoder.columns if c.name == name), encoder.values(frame)
@@ -57,7 +61,7 @@ def effect(model: BayesianEstimator, X: Any, column: str, level: float = 0.9) ->
         points = np.array(reading.levels)[grid]
     else:
         points = grid = _grid(reading, values[~np.isnan(values)])
-    background = _some(encoder.encode(frame, read), _BACKGROUND)
+    background = _typical(model, encoder.encode(frame, read), sample_weight)
     inputs, span = np.tile(background, (len(grid), 1)), encoder.spans[name]
     inputs[:, span] = 0
     reading.encode(grid.repeat(len(background)), inputs[:, span])
@@ -78,6 +82,18 @@ def _grid(reading: Number, known: np.ndarray) -> np.ndarray:
     if reading.kind == "date" and high - low > 7 * _POINTS / 2:
         return np.arange(low, high, 7 * np.ceil((high - low) / _POINTS / 7))
     return np.linspace(low, high, _POINTS)
+
+
+def _typical(model: BayesianEstimator, inputs: np.ndarray, sample_weight: Any) -> np.ndarray:
+    """A few rows whose average prediction is close to that of all: one from each slice of it."""
+    weight = np.ones(len(inputs))
+    if sample_weight is not None:
+        weight = as_weights(sample_weight, len(inputs)).numpy()
+    edges = np.cumsum(weight / weight.sum())
+    inputs = inputs[np.searchsorted(edges, (np.arange(_SLICED) + 0.5) / _SLICED)]
+    means = model.sample_encoded(inputs, _DRAWS // 4).mean(0)[:, -1].numpy()
+    slices = np.array_split(means.argsort(kind="stable"), _BACKGROUND)
+    return inputs[[rows[np.abs(means[rows] - means[rows].mean()).argmin()] for rows in slices]]
 
 
 def _some(inputs: np.ndarray, count: int) -> np.ndarray:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from dubiety.analysis.scoring import Scored
 from dubiety.errors import require_count
-from dubiety.model.distributions.observation import PADDING
 from dubiety.model.predictive import Predictive
 
 
@@ -17,7 +16,7 @@ def log_likelihood(predictive: Predictive, y: Any) -> float:
 
 def rmse(predictive: Predictive, y: Any) -> float:
     """The root mean squared error of the mean."""
-    return _mean((predictive.mean - _shaped(predictive, y)).square()) ** 0.5
+    return Scored(predictive, y).rmse
 
 
 def crps(predictive: Predictive, y: Any) -> float:
@@ -26,9 +25,8 @@ def crps(predictive: Predictive, y: Any) -> float:
 
 
 def coverage(predictive: Predictive, y: Any, level: float = 0.9) -> float:
-    """The share of targets within the central interval."""
-    (lower, upper), targets = predictive.interval(level), _shaped(predictive, y)
-    return _mean((lower <= targets) & (targets <= upper))
+    """The share of targets within the central interval, its ends included."""
+    return _mean(_inside(predictive, y, level))
 
 
 def width(predictive: Predictive, level: float = 0.9) -> float:
@@ -39,15 +37,12 @@ def width(predictive: Predictive, level: float = 0.9) -> float:
 
 def accuracy(predictive: Predictive, y: Any) -> float:
     """The share of labels that are the most probable one."""
-    probs, labels = choices(predictive, y)
-    return _mean(probs.argmax(1) == labels)
+    return Scored(predictive, y).accuracy
 
 
 def brier_score(predictive: Predictive, y: Any) -> float:
     """The squared error of `probs`: summed over classes, or that of each Bernoulli label."""
-    probs, labels = choices(predictive, y)
-    errors = (probs - torch.nn.functional.one_hot(labels, probs.shape[1])).square()
-    return _mean(errors[:, 1] if predictive.binary else errors.sum(1))
+    return Scored(predictive, y).brier_score
 
 
 def calibration_error(predictive: Predictive, y: Any, bins: int = 15) -> float:
@@ -58,49 +53,40 @@ def calibration_error(predictive: Predictive, y: Any, bins: int = 15) -> float:
     share of targets below it, at `bins` evenly spaced levels.
     """
     require_count("bins", bins)
-    if predictive.is_classification:
-        probs, labels = choices(predictive, y)
-        confidence, guess = probs.max(1)
-        place = (confidence * bins).long().clamp(max=bins - 1)
-        gaps = place.bincount((guess == labels).double() - confidence)
-        return float(gaps.abs().sum()) / len(labels)
-    levels = (torch.arange(bins).double() + 0.5) / bins
-    return _mean((shares_below(predictive, y, levels) - levels).abs())
+    return Scored(predictive, y).calibration_error(bins)
 
 
-def shares_below(predictive: Predictive, y: Any, levels: Tensor) -> Tensor:
-    """For each of `levels`, the share of targets below that quantile."""
-    # A count sits on a step of the distribution function, and is spread evenly along it.
-    targets = _shaped(predictive, y)
-    top = predictive.cdf(targets).double().flatten()
-    bottom = predictive.cdf(targets.nextafter(targets - 1)).double().flatten()
-    below = [((q - bottom) / (top - bottom + 1e-300)).clamp(0, 1).mean() for q in levels.tolist()]
-    return torch.stack(below).to(levels)
+def scores(
+    predictive: Predictive,
+    y: Any,
+    level: float = 0.9,
+    *,
+    sample_weight: Any = None,
+    censored: Any = None,
+) -> dict[str, float]:
+    """Every score that applies, by name.
+
+    Args:
+        predictive: The prediction.
+        y: The true targets.
+        level: That of the interval, for ``coverage`` and ``width``.
+        sample_weight: A relative weight for each row.
+        censored: True where the real value is at least `y`. Such a row is scored by the
+            probability of that, and ``binned_log_loss`` replaces ``rmse`` and ``crps``.
+    """
+    scored = Scored.of(predictive, y, sample_weight, censored)
+    found = scored.summary(level)
+    if "coverage" in found and not scored.is_censored:
+        inside = _inside(predictive, y, level).reshape(len(predictive), -1).double().mean(1)
+        found["coverage"] = scored.averages.mean(inside.numpy(force=True))
+    return found
 
 
-def scores(predictive: Predictive, y: Any, level: float = 0.9) -> dict[str, float]:
-    """Every score that applies, by name."""
-    found = {"log_likelihood": log_likelihood(predictive, y)}
-    if predictive.is_classification:
-        found |= {"accuracy": accuracy(predictive, y), "brier_score": brier_score(predictive, y)}
-    else:
-        found |= {"rmse": rmse(predictive, y), "crps": crps(predictive, y)}
-        found |= {"coverage": coverage(predictive, y, level), "width": width(predictive, level)}
-    return found | {"calibration_error": calibration_error(predictive, y)}
+def _inside(predictive: Predictive, y: Any, level: float) -> Tensor:
+    lower, upper = predictive.interval(level)
+    targets = predictive.targets(y).reshape(predictive.shape)
+    return (lower <= targets) & (targets <= upper)
 
 
 def _mean(values: Tensor) -> float:
     return float(values.detach().double().mean())
-
-
-def _shaped(predictive: Predictive, y: Any) -> Tensor:
-    return predictive.targets(y).reshape(predictive.shape)
-
-
-def choices(predictive: Predictive, y: Any) -> tuple[Tensor, Tensor]:
-    """Probabilities ``(labels, classes)`` and the true classes, without any padding."""
-    probs = predictive.probs.double()
-    if predictive.binary:
-        probs = torch.stack([1 - probs.flatten(), probs.flatten()], 1)
-    labels = predictive.targets(y).flatten().long()
-    return probs.reshape(len(labels), -1)[labels != PADDING], labels[labels != PADDING]

@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
+import sklearn.metrics
 from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from scipy import stats
 from torch import Tensor
 
 from dubiety import data
-from dubiety.analysis import inspection, metrics
+from dubiety.analysis import inspection
+from dubiety.analysis.scoring import Scored
 from dubiety.errors import InputError
 from dubiety.estimators import BayesianClassifier, BayesianEstimator
 from dubiety.model.predictive import Predictive
@@ -59,45 +60,81 @@ def band(
     return _finish(ax, "", "", legend=True)
 
 
-def calibration(predictive: Predictive, y: Any, ax: Axes | None = None) -> Axes:
+def calibration(
+    predictive: Predictive,
+    y: Any,
+    ax: Axes | None = None,
+    *,
+    sample_weight: Any = None,
+    censored: Any = None,
+) -> Axes:
     """Stated probability against observed frequency, with the range that chance allows."""
-    ax = _axes(ax)
+    ax, scored = _axes(ax), Scored.of(predictive, y, sample_weight, censored)
     ax.plot([0, 1], [0, 1], color=GREY, linewidth=1, linestyle="--")
     if predictive.is_classification:
-        probs, labels = metrics.choices(predictive, y)
-        happened = _array(torch.nn.functional.one_hot(labels, probs.shape[1])).ravel()
-        stated = _array(probs).ravel()
-        # Eighths of the range, merged where they hold too few rows to give a frequency.
-        ranks = np.searchsorted(np.sort(stated), np.arange(1, 8) / 8)
-        edges = [0]
-        for rank in ranks[ranks <= len(stated) - _LEAST_IN_BIN]:
-            edges += [rank] * int(rank - edges[-1] >= _LEAST_IN_BIN)
-        place = np.searchsorted(np.sort(stated)[edges], stated, "right") - 1
-        counts = np.bincount(place)
-        levels, observed = (
-            np.bincount(place, v)[counts > 0] / counts[counts > 0] for v in (stated, happened)
-        )
-        counts, names = counts[counts > 0], ("Stated probability", "How often it happened")
+        levels, observed, counts = _reliability(scored)
+        names = "Stated probability", "How often it happened"
     else:
         levels = np.linspace(0, 1, 21)
-        below = _array(metrics.shares_below(predictive, y, torch.linspace(0, 1, 41).double()))
-        observed = below[20:] - below[20::-1]
-        counts, names = (
-            np.array(len(predictive)),
-            ("Stated level of the interval", "How often it held"),
-        )
+        observed = np.array([scored.averages.mean(scored.held(level)) for level in levels])
+        counts = np.array(round(scored.averages.effective_rows))
+        names = "Stated level of the interval", "How often it held"
     chance = [stats.binom.ppf(q, counts, levels) / counts for q in (0.025, 0.975)]
     ax.fill_between(levels, *chance, color=GREY, alpha=0.2, linewidth=0, label="Within chance")
     ax.plot(levels, observed, color=BLUE, marker="o", markersize=3.5, label="This model")
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+    _percentages(ax)
     return _finish(ax, *names, legend=True)
 
 
-def predicted_against_actual(
-    predictive: Predictive, y: Any, ax: Axes | None = None, *, level: float = 0.9, output: int = 0
+def roc(
+    predictive: Predictive,
+    y: Any,
+    ax: Axes | None = None,
+    *,
+    label: Any = None,
+    sample_weight: Any = None,
 ) -> Axes:
-    """Each row's prediction and interval against the truth; for classes, a table of counts."""
+    """The ROC curve for finding the class `label`, by default the rarest, with its area."""
+    ax, (name, truth, probs, weight) = _axes(ax), _one_class(predictive, y, label, sample_weight)
+    alarms, found, _ = sklearn.metrics.roc_curve(truth, probs, sample_weight=weight)
+    ax.plot([0, 1], [0, 1], color=GREY, linewidth=1, linestyle="--", label="Guessing")
+    ax.plot(alarms, found, color=BLUE, label=f"Area {sklearn.metrics.auc(alarms, found):.3f}")
+    _percentages(ax)
+    return _finish(ax, "Other rows flagged", f"Rows of {name} found", legend=True)
+
+
+def precision_recall(
+    predictive: Predictive,
+    y: Any,
+    ax: Axes | None = None,
+    *,
+    label: Any = None,
+    sample_weight: Any = None,
+) -> Axes:
+    """Precision against recall for the class `label`, by default the rarest."""
+    ax, (name, truth, probs, weight) = _axes(ax), _one_class(predictive, y, label, sample_weight)
+    right, found, _ = sklearn.metrics.precision_recall_curve(truth, probs, sample_weight=weight)
+    average = sklearn.metrics.average_precision_score(truth, probs, sample_weight=weight)
+    ax.axhline(weight @ truth, color=GREY, linewidth=1, linestyle="--", label="Guessing")
+    ax.step(found, right, where="post", color=BLUE, label=f"Average precision {average:.3f}")
+    ax.set_ylim(-0.03, 1.03)
+    _percentages(ax)
+    return _finish(ax, f"Rows of {name} found", "Flagged rows that are right", legend=True)
+
+
+def predicted_against_actual(
+    predictive: Predictive,
+    y: Any,
+    ax: Axes | None = None,
+    *,
+    level: float = 0.9,
+    output: int = 0,
+    censored: Any = None,
+) -> Axes:
+    """Each row's prediction and interval against the truth; for classes, a table of counts.
+
+    A `censored` row's truth is at least as drawn, so it has a mark of its own.
+    """
     ax = _axes(ax)
     if predictive.is_classification:
         return _confusion(predictive, y, ax)
@@ -106,13 +143,21 @@ def predicted_against_actual(
         _output(values, output)[rows]
         for values in (predictive.targets(y), predictive.mean, *predictive.interval(level))
     )
-    inside = (lower <= actual) & (actual <= upper)
+    inside, marked = (
+        (lower <= actual) & (actual <= upper),
+        Scored.of(predictive, y, None, censored).censored[rows],
+    )
     ends = [min(actual.min(), mean.min()), max(actual.max(), mean.max())]
     ax.plot(ends, ends, color=GREY, linewidth=1, linestyle="--")
-    for chosen, colour, name in ((inside, BLUE, "Inside"), (~inside, ORANGE, "Outside")):
+    kinds = [
+        (inside & ~marked, BLUE, "o", f"Inside its {100 * level:g}% interval"),
+        (~inside & ~marked, ORANGE, "o", "Outside"),
+    ]
+    if marked.any():
+        kinds.append((marked, GREY, ">", "Censored: at least this"))
+    for chosen, colour, marker, label in kinds:
         ax.vlines(actual[chosen], lower[chosen], upper[chosen], colour, linewidth=1, alpha=0.25)
-        label = f"{name} its {100 * level:g}% interval" if name == "Inside" else name
-        ax.plot(actual[chosen], mean[chosen], "o", color=colour, markersize=2.5, label=label)
+        ax.plot(actual[chosen], mean[chosen], marker, color=colour, markersize=2.5, label=label)
     margin = np.ptp(ends) / 2 or 1  # one vast interval should not flatten the rest
     ax.set_ylim(max(ax.get_ylim()[0], ends[0] - margin), min(ax.get_ylim()[1], ends[1] + margin))
     _readable(ax.xaxis, ax.yaxis)
@@ -166,9 +211,13 @@ def effect(
     *,
     level: float = 0.9,
     output: int = 0,
+    sample_weight: Any = None,
 ) -> Axes:
-    """The average prediction at `X` as `column` varies, with a band for the model's doubt."""
-    ax, found = _axes(ax), inspection.effect(model, X, column, level)
+    """The average prediction at `X` as `column` varies, with a band for the model's doubt.
+
+    For a model with exposure, it is for one unit of that.
+    """
+    ax, found = _axes(ax), inspection.effect(model, X, column, level, sample_weight)
     kind = "category" if isinstance(found.column, Category) else found.column.kind
     if isinstance(model, BayesianClassifier):
         moving = np.sort(np.argsort(-np.ptp(found.mean, axis=0))[: len(_SERIES)])
@@ -220,9 +269,45 @@ def _positions(points: np.ndarray, kind: str, ax: Axes) -> np.ndarray:
     return points
 
 
+def _reliability(scored: Scored) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For bins of every class's probability: their means, the frequencies, and the rows' worth."""
+    probs, labels, averages = scored.choices
+    happened, stated = (labels[:, None] == np.arange(probs.shape[1])).ravel(), probs.ravel()
+    weight, ordered = averages.weight.repeat(probs.shape[1]), np.sort(stated)
+    # Eighths of the range, merged where they hold too few rows to give a frequency.
+    edges = [0]
+    for rank in np.searchsorted(ordered, np.arange(1, 8) / 8):
+        if edges[-1] + _LEAST_IN_BIN <= rank <= len(stated) - _LEAST_IN_BIN:
+            edges.append(rank)
+    place = np.searchsorted(ordered[edges], stated, "right") - 1
+    sums = np.array([np.bincount(place, weight * v) for v in (1, stated, happened, weight)])
+    total, levels, observed, squares = sums[:, sums[0] > 0]
+    return (levels / total).clip(max=1), observed / total, np.round(total**2 / squares)
+
+
+def _one_class(
+    predictive: Predictive, y: Any, label: Any, sample_weight: Any
+) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
+    """A class's name, and for each row whether it is of it, its probability, and its weight."""
+    probs, labels, averages = Scored.of(predictive, y, sample_weight).choices
+    classes = list(predictive.classes or range(probs.shape[1]))
+    shares = np.bincount(labels, averages.shares, len(classes))
+    if label is not None and label not in classes:
+        raise InputError(f"There is no class {label!r}.")
+    k = np.where(shares > 0, shares, 2).argmin() if label is None else classes.index(label)
+    if not shares[k] or np.count_nonzero(shares) < 2:
+        raise InputError(f"The curve needs rows of the class {classes[k]!r}, and of another.")
+    return _short(classes[k], 18), labels == k, probs[:, k], averages.shares
+
+
+def _percentages(ax: Axes) -> None:
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+
+
 def _confusion(predictive: Predictive, y: Any, ax: Axes) -> Axes:
-    probs, labels = metrics.choices(predictive, y)
-    guessed, actual = _array(probs.argmax(1)), _array(labels)
+    probs, actual, _ = Scored(predictive, y).choices
+    guessed = probs.argmax(1)
     kept = np.sort(np.argsort(-np.bincount(actual, minlength=probs.shape[1]))[:_MOST_CLASSES])
     counts = np.array([[((actual == a) & (guessed == g)).sum() for a in kept] for g in kept])
     shares = counts / counts.sum(0).clip(min=1)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from dubiety.cli.options import inference, labelling, reading, running, scripting, with_options
+from dubiety.cli.roles import modelling, splitting
 from dubiety.errors import DubietyError
 
 app = typer.Typer(
@@ -30,7 +31,7 @@ Subject = Annotated[
 Level = Annotated[float, typer.Option(help="The probability within the interval.")]
 Folds = Annotated[
     int | None,
-    typer.Option(help="1 holds out a fifth once. By default 5, or 1 above 1,000 rows."),
+    typer.Option(help="1 holds out a fifth once. By default 5, or 1 for a large table."),
 ]
 Test = Annotated[Path | None, typer.Option(help="A second table to score on, in place of folds.")]
 Rows = Annotated[
@@ -53,7 +54,7 @@ def demo(
 
 
 @app.command()
-@with_options(labelling, inference, reading, running, scripting)
+@with_options(labelling, modelling, inference, reading, running, scripting)
 def fit(
     table: Table,
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
@@ -96,7 +97,7 @@ def predict(
 
 
 @app.command()
-@with_options(labelling, inference, reading, running, scripting)
+@with_options(labelling, modelling, splitting, inference, reading, running, scripting)
 def evaluate(
     files: Subject, folds: Folds = None, test: Test = None, level: Level = 0.9, **shared: Any
 ) -> None:
@@ -107,7 +108,7 @@ def evaluate(
 
 
 @app.command()
-@with_options(labelling, inference, reading, running, scripting)
+@with_options(labelling, modelling, splitting, inference, reading, running, scripting)
 def report(
     files: Subject,
     output: Page = Path("report.html"),
@@ -123,7 +124,7 @@ def report(
 
 
 @app.command()
-@with_options(labelling, reading, running, scripting)
+@with_options(labelling, modelling, splitting, reading, running, scripting)
 def compare(
     table: Table,
     method: Annotated[list[str] | None, typer.Option(help="A method to try; repeatable.")] = None,

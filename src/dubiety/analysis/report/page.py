@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +12,21 @@ from typing import Any
 
 import jinja2
 import matplotlib.style
-import pandas as pd
+import numpy as np
 from matplotlib.figure import Figure
 
 from dubiety.analysis import inspection, plots
-from dubiety.analysis.cross_validation import BLIND, MODEL, Evaluation
-from dubiety.analysis.report.verdict import Scores, Verdict, diagnostics_of, figure, percent
+from dubiety.analysis.baselines import BLIND
+from dubiety.analysis.cross_validation import MODEL, Evaluation
+from dubiety.analysis.observed import Observed
+from dubiety.analysis.report import breakdown
+from dubiety.analysis.report.verdict import Verdict, diagnostics_of
+from dubiety.analysis.report.wording import figure, percent, stated
 from dubiety.estimators import BayesianEstimator
 
 _EFFECTS = 7
+# A class is rare below this share of the rows, and has curves from this many.
+_RARE, _LEAST_RARE_ROWS = 0.25, 5
 _LARGE, _LOW, _SMALL = (4.2, 3.3), (4.2, 2.3), (3.4, 2.7)  # inches
 # Text stays text in the SVG, so that the browser finds a font for any script.
 _STYLE = {
@@ -36,6 +43,7 @@ _SCORES = {
     "accuracy": ("Right class", "higher is better"),
     "log_likelihood": ("Log-likelihood", "higher is better"),
     "crps": ("Error with its spread (CRPS)", "lower is better"),
+    "binned_log_loss": ("Log loss, allowing for censoring", "lower is better"),
     "brier_score": ("Brier score", "lower is better"),
     "coverage": ("Inside the interval", "should match its level"),
     "width": ("Width of the interval", "lower is better, if it holds"),
@@ -46,55 +54,79 @@ _SHARES = ("accuracy", "coverage", "calibration_error")
 
 @dataclass(frozen=True)
 class Report:
-    """The `evaluation` of `model`, and what the model makes of the rows `X` from `source`."""
+    """The `evaluation` of `model`, and what the model makes of the `rows` from `source`."""
 
     evaluation: Evaluation
     model: BayesianEstimator
-    X: pd.DataFrame
+    rows: Observed
     target: str
     source: str
     notes: list[str]
     level: float = 0.9
 
     @cached_property
-    def scores(self) -> Scores:
+    def scores(self) -> dict[str, dict[str, float]]:
         return self.evaluation.scores(self.level)
 
     @cached_property
     def verdict(self) -> Verdict:
-        return Verdict.of(self.evaluation, self.model, self.scores, self.level)
+        return Verdict.of(self.evaluation, self.model, self.level)
 
     def html(self) -> str:
-        predictive, y = self.evaluation.predictions[MODEL], self.evaluation.y
-        relevance = inspection.relevance(self.model, self.X)
-        drawings: dict[str, Callable[..., Any]] = {
-            "calibration": partial(plots.calibration, predictive, y),
-            "actual": partial(plots.predicted_against_actual, predictive, y, level=self.level),
-            "split": partial(plots.uncertainty_split, predictive),
-            "relevance": partial(plots.relevance, relevance),
-        }
+        X, weight = self.rows.X, self.rows.weights * self.rows.exposures
+        relevance = inspection.relevance(self.model, X)
+        drawings = self._drawings() | {"relevance": partial(plots.relevance, relevance)}
+        effect = partial(plots.effect, self.model, X, level=self.level, sample_weight=weight)
         effects = {
-            name: _picture(
-                partial(plots.effect, self.model, self.X, name, level=self.level),
-                _SMALL if i else _LARGE,
-            )
+            name: _picture(partial(effect, name), _SMALL if i else _LARGE)
             for i, name in enumerate(list(relevance)[:_EFFECTS])
         }
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
         template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
         return environment.from_string(template).render(
             report=self,
-            classes=predictive.is_classification,
-            level=f"{100 * self.level:g}%",
+            classes=self.evaluation.predictions[MODEL].is_classification,
+            level=stated(self.level),
+            totals=breakdown.totals(self.evaluation),
+            subgroups=breakdown.subgroups(self.evaluation, list(relevance), self.level),
             tiles=self._tiles(),
             doubt=self._doubt(),
             pictures={name: _picture(draw, _LARGE) for name, draw in drawings.items()},
             effects=effects,
             scores=self._table(),
             health=self._health(),
-            remarks=self.model.fitted_.target.get("remarks", []),
+            remarks=self.model.fitted_.remarks,
             version=metadata.version("dubiety"),
         )
+
+    def _drawings(self) -> dict[str, Callable[..., Any]]:
+        scored, rows = self.evaluation.scored[MODEL], self.evaluation.rows
+        predictive, censored = scored.predictive, rows.censored
+        weighted: dict[str, Any] = {
+            "predictive": predictive,
+            "y": rows.y,
+            "sample_weight": rows.weight,
+        }
+        found: dict[str, Callable[..., Any]] = {
+            "calibration": partial(plots.calibration, **weighted, censored=censored),
+            "actual": partial(
+                plots.predicted_against_actual,
+                predictive,
+                rows.y,
+                level=self.level,
+                censored=censored,
+            ),
+            "split": partial(plots.uncertainty_split, predictive),
+        }
+        if predictive.classes:
+            _, labels, averages = scored.choices
+            shares = np.bincount(labels, averages.shares)
+            shares[np.bincount(labels) < _LEAST_RARE_ROWS] = 1
+            if shares.min() < _RARE:
+                label = predictive.classes[int(shares.argmin())]
+                found["roc"] = partial(plots.roc, **weighted, label=label)
+                found["precision"] = partial(plots.precision_recall, **weighted, label=label)
+        return found
 
     def _tiles(self) -> list[tuple[str, str, str]]:
         ours, blind = self.scores[MODEL], self.scores[BLIND]
@@ -111,10 +143,12 @@ class Report:
                 ("Calibration error", f"{ours['calibration_error']:.1%}", "0% is perfect"),
                 checked,
             ]
-        level = f"{100 * self.level:g}%"
+        name, error = (
+            ("Typical error", "rmse") if "rmse" in ours else ("Log loss", "binned_log_loss")
+        )
         return [
-            ("Typical error", figure(ours["rmse"]), f"{figure(blind['rmse'])} by guessing"),
-            ("Intervals that held", percent(ours["coverage"]), f"they claim {level}"),
+            (name, figure(ours[error]), f"{figure(blind[error])} by guessing"),
+            ("Intervals that held", percent(ours["coverage"]), f"they claim {stated(self.level)}"),
             ("Interval width", figure(ours["width"]), f"{figure(blind['width'])} by guessing"),
             checked,
         ]
@@ -128,13 +162,7 @@ class Report:
 
     def _table(self) -> list[tuple[str, str, list[str]]]:
         return [
-            (
-                *labels,
-                [
-                    f"{s[name]:.1%}" if name in _SHARES else figure(s[name])
-                    for s in self.scores.values()
-                ],
-            )
+            (*labels, [_cell(name, scores[name]) for scores in self.scores.values()])
             for name, labels in _SCORES.items()
             if name in self.scores[MODEL]
         ]
@@ -153,6 +181,12 @@ class Report:
             figures["Moves accepted"] = percent(float(found.acceptance.mean()))
         picture = _picture(partial(plots.traces, found), _LOW)
         return {"problems": found.problems, "figures": figures, "picture": picture}
+
+
+def _cell(name: str, value: float) -> str:
+    if math.isnan(value):
+        return "\N{EN DASH}"
+    return f"{value:.1%}" if name in _SHARES else figure(value)
 
 
 def _picture(draw: Callable[..., Any], size: tuple[float, float]) -> str:

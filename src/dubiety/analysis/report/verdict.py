@@ -1,67 +1,55 @@
-"""Whether to trust a model, in plain words."""
+"""Whether to trust a model, and for which rows, in plain words."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dubiety.analysis import metrics
-from dubiety.analysis.cross_validation import BLIND, LINEAR, MODEL, Evaluation
+from dubiety.analysis.baselines import BLIND
+from dubiety.analysis.cross_validation import MODEL, Evaluation
+from dubiety.analysis.dependence import Dependence
+from dubiety.analysis.report import checks
+from dubiety.analysis.report.checks import BAD, CAUTION, GOOD, GRADES, NOTE, Finding
 from dubiety.estimators import BayesianEstimator
 from dubiety.sampling.diagnostics import Diagnostics
 
-Scores = dict[str, dict[str, float]]
-GOOD, NOTE, CAUTION, BAD = "good", "note", "caution", "bad"
-# A gap counts if it is beyond chance, and also large enough to matter.
-_STANDARD_ERRORS, _MATTERS = 2.0, 0.03
-_FEW_ROWS = 50
-
-
-@dataclass(frozen=True)
-class Finding:
-    grade: str
-    text: str
+_FEW_ROWS, _FEW_CLUSTERS = 50, 5
+_OPENINGS = {BAD: "Do not rely on this model", CAUTION: "Use with care"}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The worst `grade` among the `findings`, and a sentence for it."""
+    """A `grade`, a sentence for it, and the `findings` behind it."""
 
     grade: str
     headline: str
     findings: list[Finding]
 
     @classmethod
-    def of(
-        cls, evaluation: Evaluation, model: BayesianEstimator, scores: Scores, level: float
-    ) -> "Verdict":
-        classes = evaluation.predictions[MODEL].is_classification
-        skill = _skill(evaluation, scores)
-        honesty = (
-            _confidence(evaluation, scores) if classes else _coverage(evaluation, scores, level)
+    def of(cls, evaluation: Evaluation, model: BayesianEstimator, level: float = 0.9) -> "Verdict":
+        own, scope = checks.check(evaluation, level), _scope(evaluation)
+        further = {found: _further(found, on, level) for found, on in evaluation.further.items()}
+        caveats = [*checks.rivalry(evaluation), *_caveats(evaluation, model)]
+        findings = [*own, *further.values(), *caveats]
+        where = "" if scope is None else f" for {scope}"
+        worst = _worst(own)
+        if worst.grade == BAD:
+            return cls(BAD, f"{_OPENINGS[BAD]}{where}: {worst.fault}.", findings)
+        if failed := {found: on for found, on in further.items() if on.grade in _OPENINGS}:
+            # A fault on other rows than those asked for limits the model, and does not fail it.
+            found, on = max(failed.items(), key=lambda pair: GRADES.index(pair[1].grade))
+            known = " and ".join(each.seen for each in failed)
+            limit = f"Use only for {scope or 'rows'} {known}."
+            headline = f"{limit} For {found.unseen}, {on.fault}. See {found.option}."
+            return cls(CAUTION, headline, findings)
+        if (worst := _worst(findings)).grade == CAUTION:
+            return cls(CAUTION, f"{_OPENINGS[CAUTION]}{where}: {worst.fault}.", findings)
+        claims = (
+            "probabilities" if evaluation.predictions[MODEL].is_classification else "error bars"
         )
-        findings = [skill, honesty, *_caveats(evaluation, model, scores)]
-        claims = "probabilities" if classes else "error bars"
-        if skill.grade == BAD:
-            grade, headline = BAD, "Do not rely on this model: it shows no gain over guessing."
-        elif honesty.grade == CAUTION:
-            grade, headline = CAUTION, f"Use with care: the model's {claims} are too confident."
-        elif any(finding.grade == CAUTION for finding in findings):
-            grade, headline = CAUTION, "Use with care: the model is useful, with a reservation."
-        else:
-            grade, headline = GOOD, f"The model is useful, and its {claims} held up on unseen rows."
-        return cls(grade, headline, findings)
-
-
-def figure(value: float) -> str:
-    """About three significant digits, as a person would write them."""
-    if not math.isfinite(value) or not 1e-4 <= abs(value) < 1e12:
-        return f"{value:.3g}"
-    digits = 2 - math.floor(math.log10(abs(value)))
-    return f"{round(value, digits):,.{max(0, digits)}f}"
-
-
-def percent(share: float) -> str:
-    """A whole percentage, with a decimal where rounding would claim all or nothing."""
-    return f"{share:.1%}" if 0.99 < share < 1 or 0 < share < 0.01 else f"{share:.0%}"
+        passed = [found.unseen for found, on in further.items() if on.grade == GOOD]
+        rows = scope or "unseen rows"
+        if passed:
+            rows = " and on ".join([*passed, scope or "rows held out at random"])
+        return cls(GOOD, f"The model is useful, and its {claims} held up on {rows}.", findings)
 
 
 def diagnostics_of(model: BayesianEstimator) -> Diagnostics | None:
@@ -70,76 +58,45 @@ def diagnostics_of(model: BayesianEstimator) -> Diagnostics | None:
     return found if isinstance(found, Diagnostics) else None
 
 
-def _skill(evaluation: Evaluation, scores: Scores) -> Finding:
-    ours, blind = scores[MODEL], scores[BLIND]
-    lead, error = evaluation.lead(BLIND)
-    if "accuracy" in ours:
-        gain = True  # a rare class can be told apart without ever being the likeliest
-        text = (
-            f"It names the right class in {percent(ours['accuracy'])} of unseen rows; always "
-            f"naming the commonest class gets {percent(blind['accuracy'])}."
-        )
-    else:
-        gain = ours["crps"] < 0.97 * blind["crps"]
-        text = (
-            f"Its typical error on unseen rows is {figure(ours['rmse'])}; always guessing the "
-            f"average is off by {figure(blind['rmse'])}."
-        )
-    if gain and (lead > _STANDARD_ERRORS * error or lead == math.inf):
-        return Finding(GOOD, text)
-    return Finding(BAD, f"{text} It may need more rows, or more telling columns.")
+def _worst(findings: list[Finding]) -> Finding:
+    return max(findings, key=lambda finding: GRADES.index(finding.grade))
 
 
-def _coverage(evaluation: Evaluation, scores: Scores, level: float) -> Finding:
-    held = scores[MODEL]["coverage"]
-    text = f"Its {100 * level:g}% intervals held the true value for {percent(held)} of them"
-    slack = _slack(level * (1 - level), len(evaluation.y), min(_MATTERS, (1 - level) / 3))
-    if held < level - slack:
-        remedy = "Calibrating on held-out rows (predict --calibrate) widens them to fit."
-        return Finding(CAUTION, f"{text}, which is too few. {remedy}")
-    if held > level + slack:
-        return Finding(NOTE, f"{text}, so they are wider than they need be.")
-    return Finding(GOOD, f"{text}, in line with what they claim.")
+def _scope(evaluation: Evaluation) -> str | None:
+    """The rows that the evaluation speaks for, unless they were held out at random."""
+    if not evaluation.is_split:
+        return None
+    if evaluation.rows.time is None:
+        return None if evaluation.rows.group is None else "new groups"
+    return "later dates" if evaluation.rows.group is None else "new groups at later dates"
 
 
-def _confidence(evaluation: Evaluation, scores: Scores) -> Finding:
-    stated = metrics.choices(evaluation.predictions[MODEL], evaluation.y)[0].amax(1)
-    sure, right = float(stated.mean()), scores[MODEL]["accuracy"]
-    text = f"On average it was {percent(sure)} sure of its answer"
-    slack = _slack(float((stated * (1 - stated)).mean()), len(stated), _MATTERS)
-    if sure > right + slack:
-        remedy = "Calibrating on held-out rows (predict --calibrate) gives sets that do hold."
-        return Finding(CAUTION, f"{text}, which is more than it earned. {remedy}")
-    if sure < right - slack:
-        return Finding(NOTE, f"{text}, so it is more modest than it need be.")
-    return Finding(GOOD, f"{text}, in line with how often it was right.")
+def _further(found: Dependence, evaluation: Evaluation | str, level: float) -> Finding:
+    if isinstance(evaluation, str):
+        text = f"{found.sign} These scores may not hold for {found.unseen}. {evaluation}"
+        return Finding(NOTE, f"{text} See {found.option}.")
+    findings = checks.check(evaluation, level)
+    opening = f"{found.sign} So it was also scored on {evaluation.how}"
+    if (worst := _worst(findings)).grade not in _OPENINGS:
+        return Finding(GOOD, f"{opening}, and passed. {findings[0].text}")
+    details = " ".join(finding.text for finding in findings if finding.grade in _OPENINGS)
+    return Finding(worst.grade, f"{opening}. {details}", worst.fault)
 
 
-def _slack(variance: float, rows: int, least: float) -> float:
-    return max(least, _STANDARD_ERRORS * math.sqrt(variance / rows))
-
-
-def _caveats(evaluation: Evaluation, model: BayesianEstimator, scores: Scores) -> list[Finding]:
-    found = []
-    if LINEAR in scores:
-        lead, error = evaluation.lead(LINEAR)
-        clear = max(_STANDARD_ERRORS * error, _MATTERS)
-        if lead > clear:
-            found.append(Finding(GOOD, "It does clearly better than a linear model."))
-        else:
-            how = "better" if lead < -clear else "about as well"
-            found.append(Finding(NOTE, f"A plain linear model does {how} on this table."))
+def _caveats(evaluation: Evaluation, model: BayesianEstimator) -> Iterator[Finding]:
     if (diagnostics := diagnostics_of(model)) and diagnostics.problems:
-        found.append(Finding(CAUTION, " ".join(["The fit did not settle.", *diagnostics.problems])))
-    if len(evaluation.y) < _FEW_ROWS:
-        found.append(
-            Finding(CAUTION, f"With {len(evaluation.y)} rows to check on, all this is rough.")
-        )
-    if scores[MODEL].get("rmse", math.inf) < 0.02 * scores[BLIND].get("rmse", 0):
-        found.append(
-            Finding(NOTE, "It is nearly perfect. Check that no column gives the answer away.")
-        )
-    if any(getattr(column, "kind", "") == "date" for column in model.encoder_.columns):
-        text = "The table has dates. Forecasts of later dates may be worse than these scores."
-        found.append(Finding(NOTE, text))
-    return found
+        text = " ".join(["The fit did not settle.", *diagnostics.problems])
+        yield Finding(CAUTION, text, "the fit did not settle")
+    rows, averages = len(evaluation.y), evaluation.averages
+    few = "it was checked on too little to be sure"
+    if round(averages.effective_rows) < _FEW_ROWS:
+        counted = f"{rows} rows"
+        if rows >= _FEW_ROWS:
+            counted = f"weights that leave the worth of {averages.effective_rows:.0f} rows"
+        yield Finding(CAUTION, f"With {counted} to check on, all this is rough.", few)
+    elif averages.cluster is not None and (count := len(set(averages.cluster))) < _FEW_CLUSTERS:
+        units = "time(s)" if evaluation.rows.group is None else "group(s)"
+        yield Finding(CAUTION, f"With {count} {units} to check on, all this is rough.", few)
+    ours, blind = (averages.mean(evaluation.scored[name].loss) for name in (MODEL, BLIND))
+    if ours < 0.02 * blind:
+        yield Finding(NOTE, "It is nearly perfect. Check that no column gives the answer away.")
