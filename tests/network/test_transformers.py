@@ -6,6 +6,8 @@ from support import short, untouched
 
 import dubiety
 from dubiety import DubietyError
+from dubiety.network import Network
+from dubiety.network.language_models import require_shifted
 
 pytestmark = pytest.mark.slow
 
@@ -56,3 +58,26 @@ def test_unshifted_labels_are_refused():
     x, _ = batch("causal")
     with pytest.raises(DubietyError, match="repeat input_ids"):
         dubiety.fit(build("causal"), x | {"labels": x["input_ids"]}, "categorical")
+
+
+def test_the_last_layer_of_a_tied_language_model_is_its_head():
+    network = Network(build("causal"), batch("causal")[0], "last_layer")
+    assert list(network.layout.slots) == ["lm_head.weight"]
+    assert network.head is not None
+
+
+def test_an_encoder_decoder_needs_shifted_decoder_inputs():
+    import transformers
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=9, decoder_start_token_id=0, **sizes)
+    net, (x, _) = transformers.T5ForConditionalGeneration(config), batch("causal")
+    y = torch.randint(1, 9, (12, 3))
+    with pytest.raises(DubietyError, match="needs decoder_input_ids"):
+        dubiety.fit(net, (x, y), "categorical")
+    x["decoder_input_ids"] = net.prepare_decoder_input_ids_from_labels(y)
+    network = Network(net, x, "last_layer")
+    assert list(network.layout.slots) == ["lm_head.weight"]
+    require_shifted(network, x, y)
+    with pytest.raises(DubietyError, match="repeat decoder_input_ids"):
+        require_shifted(network, x | {"decoder_input_ids": y}, y)

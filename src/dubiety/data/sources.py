@@ -5,12 +5,12 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from dubiety.data.inputs import as_inputs, checked, column_names, count, each
 from dubiety.data.rows import Data
@@ -69,9 +69,9 @@ class Iterated:
 
 @dataclass(frozen=True)
 class Indexed:
-    """The rows of a loader's dataset that have these `indices`."""
+    """The batches that `load` makes of these `indices`, each of which is a row's or a batch's."""
 
-    loader: DataLoader[Any]
+    load: Callable[[Iterable[Any]], Iterable[Any]]
     indices: Sequence[Any]
 
     def __call__(self, generator: torch.Generator | None) -> Iterator[Data]:
@@ -79,13 +79,7 @@ class Indexed:
         if generator is not None:
             places = torch.randperm(len(self.indices), generator=generator).numpy()
             order = (self.indices[place] for place in places)
-        return Iterated(like(self.loader, sampler=order))(None)
-
-
-def like(loader: DataLoader[Any], **options: Any) -> DataLoader[Any]:
-    """A loader that batches as `loader` does, but keeps the last rows, which are data too."""
-    kept = "batch_size collate_fn num_workers worker_init_fn multiprocessing_context timeout"
-    return DataLoader(loader.dataset, **{k: getattr(loader, k) for k in kept.split()}, **options)
+        return Iterated(self.load(order))(None)
 
 
 @dataclass(frozen=True)
@@ -104,10 +98,11 @@ class Spool:
     """Pieces in a temporary file, which has no name and goes with this object."""
 
     def __init__(self, batches: Iterable[Data]) -> None:
-        folder, self._offsets = tempfile.gettempdir(), []
-        with refusing("write in", folder):
+        self._offsets = []
+        with refusing("write in", "a temporary folder"):
+            folder = tempfile.gettempdir()
             room, self._file = shutil.disk_usage(folder).free // 2, tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
         for batch in batches:
             if self._file.tell() + batch.nbytes > room:
                 raise BudgetError(
@@ -119,6 +114,7 @@ class Spool:
                     self._offsets.append(self._file.tell())
                     piece = batch[rows].to("cpu")
                     pickle.dump((each(_plain, piece.x), _plain(piece.y)), self._file)
+                self._file.flush()
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -127,6 +123,11 @@ class Spool:
         self._file.seek(self._offsets[place])
         x, y = pickle.load(self._file)
         return Data(each(_tensor, x), _tensor(y))
+
+
+def _close(file: Any) -> None:
+    with suppress(OSError):  # on a full disk, closing tries the last write again
+        file.close()
 
 
 def _plain(tensor: Tensor) -> Any:

@@ -12,6 +12,7 @@ from dubiety.errors import InputError
 from dubiety.network.layout import Layout
 from dubiety.network.paths import Looped, Pullback
 from dubiety.network.reference import Reference, along, tensors_of
+from dubiety.runtime.devices import without_autocast
 
 # A GPU gives a small matrix's gradient, a sum over all rows, to just a few of its processors. So
 # tiles of rows get their own copies of the weights, up to so many in all.
@@ -64,6 +65,7 @@ class Batched:
                 raise
             return self._loop.vjp(weights, x)
 
+        @without_autocast()
         def pull(gradient: Tensor) -> Tensor:
             total = along(outputs, gradient)
             found = torch.autograd.grad(total, [*leaves.values()], materialize_grads=True)

@@ -22,7 +22,7 @@ from dubiety.network.shared_memory import SharedMemory
 from dubiety.network.shortcuts import Shortcuts
 from dubiety.network.trace import DenseLayer, Structure, trace
 from dubiety.network.weights import has_quantised_layers, require_trainable
-from dubiety.runtime import budget, randomness
+from dubiety.runtime import budget, forking, randomness
 
 _EXAMPLE_ROWS = 5
 
@@ -47,6 +47,7 @@ class Network:
         parameters: str | Sequence[str] = "all",
         owned: Collection[str] = (),
     ) -> None:
+        forking.release_threads_at_fork()
         self.reference, self.example, output = probing.first_call(
             module, data.take(x, slice(_EXAMPLE_ROWS))
         )

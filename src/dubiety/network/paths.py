@@ -13,6 +13,7 @@ from dubiety.network.compiled.dense import Dense
 from dubiety.network.frozen_layers import Reuse
 from dubiety.network.layout import Layout
 from dubiety.network.reference import Reference, along
+from dubiety.runtime.devices import without_autocast
 
 Pullback = Callable[[Tensor], Tensor]
 
@@ -72,6 +73,7 @@ class Looped:
         with self._reference.holding(self._layout, weights[draw], draw), self._reuse():
             return self._reference.call(x).reshape(data.count(x), -1).to(weights.dtype)
 
+    @without_autocast()
     def _backward(self, weights: Tensor, draw: int, total: Tensor, out: Tensor) -> None:
         # Checkpointed layers run again here, so they must find the same weights; the re-entrant
         # kind also needs `backward` rather than `grad`.

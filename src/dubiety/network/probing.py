@@ -13,6 +13,7 @@ from dubiety.errors import InputError
 from dubiety.network.language_models import require_decoder_inputs
 from dubiety.network.paths import Pullback
 from dubiety.network.reference import Reference, private_copy, tensors_of
+from dubiety.network.weights import has_quantised_layers
 from dubiety.runtime import budget, randomness
 
 Vjp = Callable[[Tensor, Inputs], tuple[Tensor, Pullback]]
@@ -78,10 +79,10 @@ def _called(reference: Reference, x: Inputs) -> tuple[Reference, Inputs, Tensor]
             )
     last = data.take(x, slice(-2, None))
     if len(output) > 2 and not agree(output[-2:], output_of(reference, last), margin):
-        raise InputError(
-            "The network's output for a row depends on the other rows. A recurrent or "
-            "attention layer may need batch_first=True."
-        )
+        cause = "A recurrent or attention layer may need batch_first=True"
+        if has_quantised_layers(reference.module):
+            cause = "Its quantised layers round by batch; use it as it was before quantising"
+        raise InputError(f"The network's output for a row depends on the other rows. {cause}.")
     return reference, data.each(torch.clone, x), output
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.runtime import jit, randomness
+from dubiety.runtime import randomness
 from dubiety.runtime.jit import cached
 from dubiety.runtime.vectormath import f32, log
 
@@ -37,33 +37,24 @@ class Normals:
         return torch.from_numpy(bits.view(f32)[:size]).view(like.shape)
 
 
-def _cached_entry() -> Any:
-    edition = jit.edition()
-
-    @cached(fastmath={"contract"}, error_model="numpy")
-    def box_muller(bits):  # type: ignore[no-untyped-def]
-        """Turn random 32-bit integers into normal numbers, in place."""
-        half = len(bits) // 2
-        first, second = bits[:half].view(f32), bits[half:].view(f32)
-        for i in range(half):
-            uniform = (abs(f32(f32(first[i]).view(np.int32))) + f32(0.5)) * f32(2.0**-31)
-            radius = np.sqrt(abs(f32(2) * log(uniform)))
-            # Half the angle, which keeps the two series short.
-            angle = f32(f32(second[i]).view(np.int32)) * f32(math.pi / 2**32)
-            sine, cosine = f32(0), f32(0)
-            for coefficient in _SINE:
-                sine = sine * angle * angle + coefficient
-            for coefficient in _COSINE:
-                cosine = cosine * angle * angle + coefficient
-            sine *= angle
-            first[i] = radius * (cosine * cosine - sine * sine)
-            second[i] = radius * f32(2) * sine * cosine
-        return edition
-
-    return box_muller
-
-
-_box_muller = _cached_entry()
+@cached(fastmath={"contract"}, error_model="numpy")
+def _box_muller(bits: np.ndarray) -> None:
+    """Turn random 32-bit integers into normal numbers, in place."""
+    half = len(bits) // 2
+    first, second = bits[:half].view(f32), bits[half:].view(f32)
+    for i in range(half):
+        uniform = (abs(f32(f32(first[i]).view(np.int32))) + f32(0.5)) * f32(2.0**-31)
+        radius = np.sqrt(abs(f32(2) * log(uniform)))
+        # Half the angle, which keeps the two series short.
+        angle = f32(f32(second[i]).view(np.int32)) * f32(math.pi / 2**32)
+        sine, cosine = f32(0), f32(0)
+        for coefficient in _SINE:
+            sine = sine * angle * angle + coefficient
+        for coefficient in _COSINE:
+            cosine = cosine * angle * angle + coefficient
+        sine *= angle
+        first[i] = radius * (cosine * cosine - sine * sine)
+        second[i] = radius * f32(2) * sine * cosine
 
 
 _SLACK, _USES = 1 << 16, 128

@@ -1,11 +1,17 @@
 """Numba loops: where they apply, and how they are kept between processes."""
 
 import hashlib
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numba
+from numba.core import caching, serialize
+
+from dubiety.runtime.files import replacing
 
 
 def compilable(tensor: Any) -> bool:
@@ -13,23 +19,62 @@ def compilable(tensor: Any) -> bool:
     return bool(tensor.is_cpu and tensor.itemsize >= 4)
 
 
-def cached(**options: Any) -> Callable[[Any], Any]:
-    """``numba.njit``, without the interpreter's lock, and cached if that can be written."""
+def cached(calls: Sequence[ModuleType] = (), **options: Any) -> Callable[[Any], Any]:
+    """``numba.njit``, without the interpreter's lock, and cached if that can be written.
+
+    The cache goes stale with the function's own file, `vectormath`, and the modules it `calls`.
+    """
 
     def decorate(function: Any) -> Any:
-        try:
-            return numba.njit(cache=True, nogil=True, **options)(function)
-        except RuntimeError:  # both the installation and the home folder are read-only
-            return numba.njit(nogil=True, **options)(function)
+        files = [function.__code__.co_filename, *(module.__file__ for module in calls)]
+        dispatcher: Any = numba.njit(nogil=True, **options)(function)
+        with suppress(RuntimeError):  # both the installation and the home folder are read-only
+            dispatcher._cache = _Cache(function, edition(*files))
+        return dispatcher
 
     return decorate
 
 
 def edition(*files: Any) -> int:
-    """A number that changes with `vectormath` and `files`.
-
-    Numba's cache watches a function's own file and its closure, but not the modules that it
-    calls. A cached function that holds this number in its closure is never stale.
-    """
+    """A number that changes with `vectormath` and `files`."""
     paths = (Path(__file__).with_name("vectormath.py"), *map(Path, files))
     return int(hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8], 16)
+
+
+class _Cache(caching.FunctionCache):
+    """Numba's, except that a damaged entry is compiled again and a failed write is ignored."""
+
+    def __init__(self, function: Any, edition: int) -> None:
+        super().__init__(function)
+        stem = Path(self.cache_path) / self._impl.filename_base
+        self._cache_file: Any = _Entries(stem, edition)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(sig, data)
+
+
+class _Entries:
+    """A file for each signature and processor. It begins with a checksum, as it is machine code."""
+
+    def __init__(self, stem: Path, edition: int) -> None:
+        self._stem, self._edition = stem, edition
+
+    def load(self, key: Any) -> Any:
+        with suppress(OSError):
+            content = self._path(key).read_bytes()
+            if content[:32] == self._checksum(key, content[32:]):
+                return pickle.loads(content[32:])
+        return None
+
+    def save(self, key: Any, data: Any) -> None:
+        content = serialize.dumps(data)
+        with replacing(self._path(key)) as draft:
+            draft.write_bytes(self._checksum(key, content) + content)
+
+    def _path(self, key: Any) -> Path:
+        return Path(f"{self._stem}.{hashlib.sha256(repr(key[:2]).encode()).hexdigest()[:16]}.nbc")
+
+    def _checksum(self, key: Any, content: bytes) -> bytes:
+        source = repr((key, self._edition, numba.__version__))
+        return hashlib.sha256(source.encode() + content).digest()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -68,12 +69,19 @@ def joined(wanted: bool) -> Iterator[Ranks]:
     ranks = Ranks(distributed.get_rank(), distributed.get_world_size())
     with _reaching():
         distributed.barrier()  # fails at once if one is dead, where `new_group` would wait
-        ranks.group = distributed.new_group()
+        ranks.group = distributed.new_group(timeout=_timeout())
     try:
         yield ranks
     finally:
         distributed.destroy_process_group(ranks.group)
         ranks.group = None
+
+
+def _timeout() -> timedelta | None:
+    """The default group's, which a new group does not inherit and torch has no public call for."""
+    world: Any = distributed.group.WORLD
+    backends = (world._get_backend(device) for device in world._device_types)
+    return next((b.options._timeout for b in backends if hasattr(b, "options")), None)
 
 
 @contextmanager

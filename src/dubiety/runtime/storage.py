@@ -19,8 +19,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from dubiety.errors import InputError, InputTypeError
-from dubiety.runtime import devices
+from dubiety.errors import DubietyError, InputError, InputTypeError
+from dubiety.runtime import devices, version_1
 from dubiety.runtime.files import PathLike, refusing, replacing
 from dubiety.runtime.schema import MIGRATIONS, TAGS
 from dubiety.runtime.schema.nodes import Node
@@ -43,9 +43,14 @@ def write(path: PathLike, tree: Any) -> None:
 
 def read(path: PathLike) -> Any:
     """Load the tree that `write` saved."""
+    return opened(path)[0]
+
+
+def opened(path: PathLike) -> tuple[Any, bool]:
+    """As `read`, with whether the file has a checksum, which one of version 1 has not."""
     with refusing("read", path):
         Path(path).open("rb").close()  # names the cause, where safetensors would not
-        with _undamaged(path), safetensors.safe_open(path, "pt") as file:
+        with undamaged(path), safetensors.safe_open(path, "pt") as file:
             header = (file.metadata() or {})["dubiety"]
             # Copied, so that the result does not change if the mapped file does.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
@@ -60,9 +65,9 @@ def dumps(tree: Any) -> tuple[str, bytes]:
 
 def loads(header: str, content: bytes) -> Any:
     """The inverse of `dumps`."""
-    with _undamaged("The pickle"):
+    with undamaged("The pickle"):
         tensors = safetensors.torch.load(content)
-    return _unpacked(header, tensors, "The pickle")
+    return _unpacked(header, tensors, "The pickle")[0]
 
 
 def is_storable(value: Any) -> bool:
@@ -87,16 +92,18 @@ def _packed(tree: Any) -> tuple[str, dict[str, Tensor]]:
     return json.dumps(header), tensors
 
 
-def _unpacked(text: str, tensors: dict[str, Tensor], source: PathLike) -> Any:
-    with _undamaged(source):
+def _unpacked(text: str, tensors: dict[str, Tensor], source: PathLike) -> tuple[Any, bool]:
+    with undamaged(source):
         header = json.loads(text)
         if (version := header["version"]) <= VERSION:
             if version > 1 and header["checksum"] != checksum(header["tree"], tensors):
                 raise ValueError("its checksum does not match")
             tree = _decode(header["tree"], tensors)
+            if version == 1:
+                tree = _each_node(tree, version_1.checked)
             for steps in (MIGRATIONS[old] for old in range(version, VERSION)):
                 tree = _each_node(tree, lambda node, steps=steps: steps[node.tag](node.fields))  # type: ignore[misc]
-            return _each_node(tree, _build)
+            return _each_node(tree, _build), version > 1
     raise InputError(
         f"{source} has format version {version}, and this dubiety reads up to {VERSION}. "
         "Upgrade dubiety."
@@ -104,11 +111,15 @@ def _unpacked(text: str, tensors: dict[str, Tensor], source: PathLike) -> Any:
 
 
 @contextmanager
-def _undamaged(source: PathLike) -> Iterator[None]:
+def undamaged(source: PathLike) -> Iterator[None]:
+    """A block in which an unforeseen error means that `source` is damaged."""
     try:
         yield
-    except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+    except (DubietyError, OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        cause = cause.strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"{source} is cut short, damaged or not a dubiety model file ({cause})."
         ) from error

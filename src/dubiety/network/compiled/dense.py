@@ -1,5 +1,6 @@
 """Runs a stack of `Linear` layers and activations on the Numba kernel."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,12 +38,13 @@ def supports(layers: Sequence[DenseLayer]) -> bool:
 
 
 @cache
-def _pool_size() -> int:
-    """Start Numba's pool, which resets the OpenMP thread count that it shares with torch."""
+def _pool() -> tuple[int, int]:
+    """Start Numba's pool, and give its size and the process that it belongs to."""
+    # Starting it resets the OpenMP thread count that it shares with torch.
     threads = torch.get_num_threads()
     numba.get_num_threads()
     torch.set_num_threads(threads)
-    return int(numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    return int(numba.config.NUMBA_NUM_THREADS), os.getpid()  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -151,8 +153,11 @@ class Dense:
         return torch.zeros(shape, dtype=self._dtype, device="cpu").numpy()  # aligned to 64 bytes
 
     def _threads(self, weights: Tensor, rows: int) -> int:
-        threads = min(torch.get_num_threads(), _pool_size(), len(weights))
-        return threads if weights.numel() * rows > _PARALLEL_WORK else 1
+        size, owner = _pool()
+        # Numba ends a forked child that enters its parent's pool.
+        if weights.numel() * rows <= _PARALLEL_WORK or owner != os.getpid():
+            return 1
+        return min(torch.get_num_threads(), size, len(weights))
 
     def _run(
         self,

@@ -12,7 +12,6 @@ import numpy as np
 
 from dubiety.network.compiled import simd, sparse
 from dubiety.network.compiled.simd import GATE, RECTIFY, SCALE, STORE, TILE, address, uncounted
-from dubiety.runtime import jit
 from dubiety.runtime.jit import cached
 from dubiety.runtime.vectormath import exp, normal_cdf, tanh
 
@@ -147,19 +146,10 @@ def _share(thread: int, threads: int, backward: bool, arrays: Any) -> None:
             _forward(shared, w, record, table, outputs[s])
 
 
-def _cached_entry() -> Any:
-    edition = jit.edition(simd.__file__, sparse.__file__)
-
-    @cached(parallel=True)
-    def run(threads: int, backward: bool, arrays: Any) -> int:
-        if threads == 1:  # no thread pool is touched, which keeps a forked process safe
-            _share(0 * threads, threads, backward, arrays)
-        else:
-            for thread in numba.prange(threads):
-                _share(np.int64(thread), threads, backward, arrays)
-        return edition
-
-    return run
-
-
-run = _cached_entry()
+@cached(calls=[simd, sparse], parallel=True)
+def run(threads: int, backward: bool, arrays: Any) -> None:
+    if threads == 1:  # no thread pool is touched, which keeps a forked process safe
+        _share(0 * threads, threads, backward, arrays)
+    else:
+        for thread in numba.prange(threads):
+            _share(np.int64(thread), threads, backward, arrays)
