@@ -1,6 +1,9 @@
-"""What a model file turns back into."""
+"""What a model file turns back into.
 
-from contextlib import nullcontext, suppress
+A file without a checksum is tried on made-up rows, since an edit may show only in a prediction.
+"""
+
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -27,36 +30,41 @@ def load(
         likelihood: The likelihood of the fit, if it was your own.
     """
     saved, has_checksum = storage.opened(path)
-    if not isinstance(saved, SavedEstimator | SavedPosterior):
+    if isinstance(saved, SavedEstimator):
+        if model is not None:
+            raise InputTypeError(f"{path} holds an estimator, which needs no network: load(path).")
+        return _estimator(path, saved, has_checksum, device, likelihood)
+    if not isinstance(saved, SavedPosterior):
         raise InputError(f"{path} holds neither a posterior nor an estimator.")
-    # Without a checksum, an edited file shows only when it is restored, or when it predicts.
-    with nullcontext() if has_checksum else storage.undamaged(path):
-        if isinstance(saved, SavedEstimator):
-            if model is not None:
-                raise InputTypeError(
-                    f"{path} holds an estimator, which needs no network: load(path)."
-                )
-            estimator = saved.restore(device, likelihood)
-            if not has_checksum:
-                _try_estimator(estimator)
-            return estimator
-        if not isinstance(model, nn.Module):
-            raise InputTypeError(
-                f"{path} holds a posterior, which needs its network: load(path, net)."
-            )
-        first = next(model.parameters(), None)
-        saved = storage.moved(saved, "cpu" if first is None else first.device)
+    if not isinstance(model, nn.Module):
+        raise InputTypeError(f"{path} holds a posterior, which needs its network: load(path, net).")
+    first = next(model.parameters(), None)
+    saved = storage.moved(saved, "cpu" if first is None else first.device)
+    if has_checksum:
+        return saved.onto(model, likelihood)
+    with storage.undamaged(path):
         posterior = saved.onto(model, likelihood)
-        if not has_checksum:
-            _try_posterior(posterior, saved.network.probe)
-        return posterior
+        _try_posterior(posterior, saved.network.probe)
+    return posterior
 
 
 def load_estimator(path: PathLike, device: str = "cpu") -> BayesianEstimator:
     """As `load`, for the command, which has no network to give."""
-    if not isinstance(storage.read(path), SavedEstimator):
+    saved, has_checksum = storage.opened(path)
+    if not isinstance(saved, SavedEstimator):
         raise InputError(f"{path} is not a model of a table, from `dubiety fit` or an estimator.")
-    return load(path, device=device)
+    return _estimator(path, saved, has_checksum, device, None)
+
+
+def _estimator(
+    path: PathLike, saved: SavedEstimator, has_checksum: bool, device: str, likelihood: Any
+) -> BayesianEstimator:
+    if has_checksum:
+        return saved.restore(device, likelihood)
+    with storage.undamaged(path):
+        estimator = saved.restore(device, likelihood)
+        _try_estimator(estimator)
+    return estimator
 
 
 def _try_estimator(estimator: BayesianEstimator) -> None:

@@ -93,12 +93,14 @@ def test_minibatch_methods_find_the_posterior_of_a_stream(method):
 
 @pytest.mark.parametrize("once", [False, True])
 def test_the_rows_are_never_all_held(once, monkeypatch):
-    alive, most, original = weakref.WeakSet(), [0], dubiety.data.Data.__init__
+    alive, most, original = weakref.WeakValueDictionary(), [0], dubiety.data.Data.__init__
 
-    def watched(self, x, y, *columns):
-        original(self, x, y, *columns)
-        alive.add(y)
-        held = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in alive}
+    def watched(self, x, y, *others, **named):
+        original(self, x, y, *others, **named)
+        alive[id(y)] = y
+        held = {
+            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in alive.values()
+        }
         most[0] = max(most[0], sum(held.values()) // 4)
 
     class Source:
