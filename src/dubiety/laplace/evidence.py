@@ -13,15 +13,20 @@ from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.inference import starts, training
+from dubiety.laplace.fisher import is_location_scale
 from dubiety.laplace.gauss_newton import measure
 from dubiety.laplace.noise_level import NoiseLevel
 from dubiety.laplace.scales import Scales
 from dubiety.laplace.structure import Scheme
 from dubiety.model.joint import Model
+from dubiety.network.jacobians.kinks import Widths
+from dubiety.network.jacobians.linearisation import kink_widths, rows_at_once
 from dubiety.runtime.progress import Advance
 
 # Beyond this many outputs, the noise is set from evenly spaced rows.
 _MOST_OUTPUTS = 1 << 22
+# Among more weights than this, no one kink matters enough to be rounded.
+_MOST_ROUNDED = 200_000
 
 
 class Evidence:
@@ -55,10 +60,11 @@ class Evidence:
 
     def train(self, plan: training.Plan, advance: Advance) -> None:
         """Adam on the weights; and on the noise, until there is a curvature to set it by."""
-        if not self._trained and self.scales.anchor is not None and not len(self.h):
+        learns_noise = len(self.h) and is_location_scale(self.model.likelihood)
+        if not self._trained and self.scales.anchor is not None and not learns_noise:
             # With few rows, the starting scales would pull a deep network to zero, which is a mode.
-            # A noise that is learned prevents that by itself.
-            weak = training.prior_weight(self.model) ** 2
+            # Normal or Student's noise that is learned prevents that by itself.
+            weak = training.prior_weight(self.model) ** 2 / 10
             self.scales = replace(self.scales, precisions=self.scales.precisions * weak)
         model, state = self._conditional(), self._state(self.weights)
         size, settings = model.network.size, (plan, self.generator, advance)
@@ -94,8 +100,15 @@ class Evidence:
             self._shift = 0.0 if self._mode is None else self._noise.shift_to(self.h)
             self._mode = self._noise.at(0)
             self.h = self._noise.at(self._shift)
+        self.widths: Widths = []
+        if (
+            self.scales.anchor is not None
+            and not scheme.is_output_layer
+            and network.size <= _MOST_ROUNDED
+        ):
+            self.widths = kink_widths(network, model.data.spread(min(256, rows_at_once(network))).x)
         self._curvature, self._log_likelihood = measure(
-            model, scheme, self.h, self.generator, advance
+            model, scheme, self.h, self.widths, self.generator, advance
         )
         self._squares, self._measured_at = self.scales.squares(model, self.weights), self._shift
         self.factorise()

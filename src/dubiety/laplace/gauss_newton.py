@@ -14,6 +14,7 @@ from dubiety.laplace.linalg import dense, kronecker
 from dubiety.laplace.structure import Scheme
 from dubiety.laplace.sums import Blockwise, Whole
 from dubiety.model.joint import Model
+from dubiety.network.jacobians.kinks import Widths
 from dubiety.network.jacobians.layers import WeightBlock
 from dubiety.network.jacobians.linearisation import Linearisation, rows_at_once
 from dubiety.runtime import budget, checkpoints, randomness
@@ -79,7 +80,12 @@ _Chunk = tuple[slice, Linearisation, Fisher]
 
 
 def measure(
-    model: Model, scheme: Scheme, h: Tensor, generator: torch.Generator, advance: Advance
+    model: Model,
+    scheme: Scheme,
+    h: Tensor,
+    widths: Widths,
+    generator: torch.Generator,
+    advance: Advance,
 ) -> tuple[Curvature, float]:
     """The curvature and the log likelihood, at the weights that the network holds."""
     network, ranks, outputs = model.network, model.data.ranks, math.prod(model.network.output_shape)
@@ -91,7 +97,7 @@ def measure(
     def chunks(data: Data, blocks: Sequence[WeightBlock], counts: bool) -> Iterator[_Chunk]:
         for rows in budget.spans(len(data), size):
             batch = data[rows]
-            linear = Linearisation(network, blocks, batch.x)
+            linear = Linearisation(network, blocks, batch.x, widths if blocks else ())
             if counts:
                 value = model.log_likelihood(linear.output[None].double(), h[None].double(), batch)
                 fit.add_(value[0] / model.batch_factor(len(batch)) + 0 * linear.output.sum())

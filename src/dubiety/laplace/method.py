@@ -85,6 +85,7 @@ class Laplace(Method):
             hyperparameters=evidence.h,
             draws=self.draws or _enough_draws(model, scheme, by_layer),
             by_layer=by_layer,
+            widths=list(evidence.widths),
             notes={"training": training} | scheme.notes() | notes,
             results=results,
         )

@@ -39,6 +39,7 @@ class Linearised(Posterior):
     # Whether outputs are always drawn as the weights that make them are, and not from a row's
     # covariance or variances. They then share what they should, however many they are.
     by_layer: bool
+    widths: list[Tensor | None]  # by which ReLUs are rounded in the Jacobian
     smoothing: float = 0.1  # see `integrate`
     few_outputs: int = FEW_OUTPUTS
     hidden_draws: tuple[int, int, int] = (_DRAWS, _FEWEST_DRAWS, _DRAW_BYTES)
@@ -84,7 +85,7 @@ class Linearised(Posterior):
         at_once = rows_at_once(network, 4 * width * network.size)
         step = width if at_once > 1 else rows_at_once(network, 4 * network.size)
         for span in budget.spans(rows, at_once):
-            linear = Linearisation(network, gaussian.blocks, data.take(inputs, span))
+            linear = Linearisation(network, gaussian.blocks, data.take(inputs, span), self.widths)
             for some in budget.spans(width, step):
                 jacobians = linear.jacobians(gaussian.blocks, linear.axes(some))
                 solved = gaussian.solve([j.transpose(0, 1).flatten(0, 1) for j in jacobians])
@@ -138,9 +139,9 @@ class Linearised(Posterior):
 
     def _outputs(self, x: Inputs) -> Outputs:
         network, (exact, drawn) = self.predictor.network, self._split
-        linear = Linearisation(network, exact.blocks, x)
+        linear = Linearisation(network, exact.blocks, x, self.widths)
         self.predictor.require_finite(linear.output)
-        deviations = None if drawn is None else tangents(network, x, drawn)
+        deviations = None if drawn is None else tangents(network, x, drawn, self.widths)
         if self.by_layer:
             return Outputs(linear.output, exact.output_layer(linear), deviations)
         spread = exact.spread(linear, marginal=linear.output.shape[1] > self.few_outputs)
@@ -177,4 +178,6 @@ class Linearised(Posterior):
     def _tangents(self, x: Inputs, changes: dict[str, Tensor]) -> Tensor:
         network = self.predictor.network
         spans = budget.spans(data.count(x), rows_at_once(network))
-        return torch.cat([tangents(network, data.take(x, rows), changes) for rows in spans], 1)
+        return torch.cat(
+            [tangents(network, data.take(x, rows), changes, self.widths) for rows in spans], 1
+        )

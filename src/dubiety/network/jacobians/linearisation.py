@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dubiety import data
 from dubiety.data import Inputs
+from dubiety.network.jacobians.kinks import Widths, rounded, widths_in
 from dubiety.network.jacobians.layers import LayerCall, Watcher, WeightBlock
 from dubiety.network.layout import Layout
 from dubiety.network.network import Network
@@ -46,9 +47,16 @@ def _session(network: Network, gradients: bool) -> Iterator[None]:
         yield
 
 
-def _output(network: Network, x: Inputs) -> Tensor:
+def _output(network: Network, x: Inputs, widths: Widths = ()) -> Tensor:
     x = data.each(lambda part: part.clone() if part.is_inference() else part, x)
-    return network.reference.call(x).reshape(data.count(x), -1).to(network.dtype)
+    with rounded(widths) if widths else nullcontext():
+        return network.reference.call(x).reshape(data.count(x), -1).to(network.dtype)
+
+
+def kink_widths(network: Network, x: Inputs) -> Widths:
+    """How far to round the network's ReLUs, for rows like `x`."""
+    with _session(network, True):
+        return widths_in(lambda: _output(network, x))
 
 
 def _wants_gradients(x: Inputs) -> bool:
@@ -58,18 +66,25 @@ def _wants_gradients(x: Inputs) -> bool:
 class Linearisation:
     """One forward pass, whose `output` is ``(N, O)``, and its derivatives for some `blocks`.
 
+    With `widths`, the derivatives are those of the network with its ReLUs so rounded.
     Results can be differentiated with respect to inputs that require gradients.
     """
 
-    def __init__(self, network: Network, blocks: Sequence[WeightBlock], x: Inputs) -> None:
+    def __init__(
+        self, network: Network, blocks: Sequence[WeightBlock], x: Inputs, widths: Widths = ()
+    ) -> None:
+        self._widths = widths
         self._network, self._x, self._rows = network, x, data.count(x)
         self._smooth = _wants_gradients(x)
         layers = [block for block in blocks if block.is_layer]
         watcher = Watcher({block.names[0]: network.tensors[block.names[0]] for block in layers})
         with _session(network, self._smooth or not all(block.final for block in layers)), watcher:
-            self._graph = _output(network, x)
+            self._graph = _output(network, x, widths)
         self.calls = watcher.calls
         self.output = self._released(self._graph)
+        if widths:
+            with _session(network, self._smooth):
+                self.output = _output(network, x)
 
     def axes(self, outputs: slice = slice(None)) -> Tensor:
         """A direction ``(K, N, O)`` along each of these `outputs`."""
@@ -146,7 +161,7 @@ class Linearisation:
         network = self._network
         tensors = [network.tensors[name] for block in blocks for name in block.names]
         with _session(network, True):
-            output = _output(network, data.take(self._x, rows))
+            output = _output(network, data.take(self._x, rows), self._widths)
             each = [self._to_weights(output, tensors, direction) for direction in directions]
         stacks = (torch.stack(found).to(output.dtype) for found in zip(*each, strict=True))
         return [
@@ -215,7 +230,9 @@ def input_gradients(network: Network, x: Tensor, outputs: int | None) -> Tensor:
     return torch.zeros_like(x) if x.grad is None else x.grad
 
 
-def tangents(network: Network, x: Inputs, changes: Mapping[str, Tensor]) -> Tensor:
+def tangents(
+    network: Network, x: Inputs, changes: Mapping[str, Tensor], widths: Widths = ()
+) -> Tensor:
     """``J @ change``, ``(S, N, O)``, for `changes` ``(S, *shape)`` to the named tensors."""
     smooth = _wants_gradients(x)
     with _session(network, True), _ATTENTION, sdpa_kernel(SDPBackend.MATH):
@@ -225,10 +242,10 @@ def tangents(network: Network, x: Inputs, changes: Mapping[str, Tensor]) -> Tens
             for step in zip(*changes.values(), strict=True)
         ]
         with suppress(RuntimeError):
-            if push := _transposed(_output(network, x), tensors, smooth):
+            if push := _transposed(_output(network, x, widths), tensors, smooth):
                 return torch.stack([push(step) for step in steps])
         with torch.set_grad_enabled(smooth):
-            return torch.stack([_difference(network, x, tensors, step) for step in steps])
+            return torch.stack([_difference(network, x, tensors, step, widths) for step in steps])
 
 
 def _transposed(
@@ -250,7 +267,7 @@ def _transposed(
 
 
 def _difference(
-    network: Network, x: Inputs, tensors: Sequence[Tensor], step: list[Tensor]
+    network: Network, x: Inputs, tensors: Sequence[Tensor], step: list[Tensor], widths: Widths
 ) -> Tensor:
     """A central difference, for a module that cannot be differentiated twice."""
     before = [tensor.data for tensor in tensors]
@@ -261,7 +278,7 @@ def _difference(
         for sign in (1, -1):
             for tensor, value, change in zip(tensors, before, step, strict=True):
                 tensor.data = value.add(change, alpha=sign * width)
-            ends.append(_output(network, x))
+            ends.append(_output(network, x, widths))
     finally:
         for tensor, value in zip(tensors, before, strict=True):
             tensor.data = value

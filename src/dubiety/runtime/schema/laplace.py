@@ -26,7 +26,7 @@ def _calibration(spread: float = 1.0, temperature: float = 1.0) -> dict[str, Nod
 
 
 def _linearised(fields: dict[str, Any]) -> Node:
-    added = {"by_layer": False, "smoothing": 0.1, "few_outputs": 32}
+    added = {"by_layer": False, "widths": [], "smoothing": 0.1, "few_outputs": 32}
     calibration = _calibration(spread=fields.pop("narrowed"))
     draws = {"hidden_draws": (128, 8, 512 << 20)}
     return Node("posterior.linearised", fields | added | draws | calibration)
