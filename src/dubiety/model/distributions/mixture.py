@@ -63,11 +63,17 @@ class Components:
         return self.loc.addcmul(self.scale, (self.tail * deviate).sinh() / self.tail)
 
     def deviate(self, z: Tensor) -> Tensor:
-        return ((z - self.loc) * self._squeeze).asinh() / self.tail
+        x = (z - self.loc) * self._squeeze
+        if x.requires_grad:
+            return x.asinh() / self.tail
+        # The same, five times as fast: torch's asinh is not vectorised.
+        size = x.abs()
+        rise = size / size.hypot(size.new_ones(())).add_(1)
+        return size.addcmul_(size, rise).log1p_().copysign_(x).div_(self.tail)
 
     def cdf(self, z: Tensor) -> Tensor:
         """Each draw's weight ``(S, N, 1)`` at or below `z`."""
-        return (self.weight * (self.deviate(z) * -math.sqrt(0.5)).erfc()).sum(2, keepdim=True) / 2
+        return self._twice_below(z).sum(2, keepdim=True) / 2
 
     def log_density(self, z: Tensor) -> Tensor:
         """That of each component."""
@@ -92,10 +98,12 @@ class Components:
         )
 
     def pooled_cdf(self, z: Tensor) -> Tensor:
-        return self.cdf(z).mean(0)
+        return self._twice_below(z).mean(0).sum(1, keepdim=True) / 2
 
     def pooled_density(self, z: Tensor) -> Tensor:
-        return (self.weight * self.log_density(z).exp()).sum(2, keepdim=True).mean(0)
+        deviate = self.deviate(z)
+        each = (-0.5 * deviate.square()).exp_() / (self.scale * (self.tail * deviate).cosh())
+        return (self.weight * each).mean(0).sum(1, keepdim=True) / math.sqrt(2 * math.pi)
 
     def rows(self, index: Tensor) -> Self:
         loc, scale, weight = (t.index_select(1, index) for t in (self.loc, self.scale, self.weight))
@@ -114,6 +122,9 @@ class Components:
     def single(self) -> Self:
         """A copy in single precision."""
         return type(self)(*(t.float() for t in (self.loc, self.scale, self.weight, self.tail)))
+
+    def _twice_below(self, z: Tensor) -> Tensor:
+        return self.weight * (self.deviate(z) * -math.sqrt(0.5)).erfc()
 
     @cached_property
     def _squeeze(self) -> Tensor:
