@@ -118,11 +118,12 @@ class _Target:
         support = Support.of(exact.numpy(), gridded=rows.exposure is None)
         if saturation is not None:
             support = replace(support, low=0.0, atoms=tuple(sorted({0.0, *support.atoms})))
-        if rows.censored is not None and y[rows.censored].max() > support.high:
-            support = replace(support, high=math.inf)
+        most = float(y.max())
+        if rows.censored is not None:  # the rows stop where they were last seen, and show no cap
+            support, most = replace(support, high=math.inf), math.inf
         rest = y[~torch.isin(y, y.new_tensor(support.atoms))]
         values = rest if len(rest.unique()) > 1 else y
-        return cls(values, support, float(y.min()), float(y.max()), is_counts, exposure, saturation)
+        return cls(values, support, float(y.min()), most, is_counts, exposure, saturation)
 
     def likelihood(self, transform: Transform, **bounds: float) -> Mixture:
         """One hump on this scale. No scale may fall far below the gaps between repeated values."""
@@ -149,7 +150,7 @@ class _Target:
     def bent(self, skew: float) -> Iterator[Mixture]:
         """Scales that stretch the values near zero, or near the end away from the `skew`."""
         values, step = self.values, self.support.step
-        end = self.least if skew > 0 else self.most
+        end = self.least if skew > 0 or self.most == math.inf else self.most
         spread = float((values - end).abs().median())
         origins = [0.0] if abs(end) < spread / 2 else [0.0, end]
         for origin in origins:

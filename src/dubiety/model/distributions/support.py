@@ -96,7 +96,12 @@ class Support:
 
 
 def grid_step(y: np.ndarray) -> float:
-    """The step of a coarse grid that holds all of `y`; else 1 for whole numbers, and else 0."""
+    """That of `coarse_step`; or else 1 for whole numbers."""
+    return coarse_step(y) or float((y == y.round()).all() and np.abs(y).max() < 2**50)
+
+
+def coarse_step(y: np.ndarray) -> float:
+    """The step of a coarse grid that holds all of `y`, or 0."""
     values = np.unique(y)
     if len(values) < 2:
         return 0.0
@@ -112,7 +117,7 @@ def grid_step(y: np.ndarray) -> float:
                 if high - low <= _COARSE * step:
                     return float(f"{step:.6g}") if _is_decimal(step) else float(step)
                 break
-    return float((values == values.round()).all() and np.abs(values).max() < 2**50)
+    return 0.0
 
 
 def _is_decimal(step: float) -> bool:

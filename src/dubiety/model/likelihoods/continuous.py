@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubiety.errors import InputError, InputTypeError, require_positive
 from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, LocationScale
+from dubiety.model.distributions.support import coarse_step
 from dubiety.model.likelihoods import compiled
 from dubiety.model.likelihoods.base import Likelihood
 from dubiety.runtime.jit import compilable
@@ -21,8 +22,6 @@ _SWING = 2.0
 # targets' spread, and of log(df - 2).
 _NOISE_PRIOR = (-1.0, 2.0)
 _TAIL_PRIOR = (math.log(6), 1.0)
-# A target with at most this many values, each seen repeatedly, is taken to be rounded.
-_FEW_VALUES = 20
 
 
 def _floor(target: Tensor) -> float:
@@ -31,10 +30,7 @@ def _floor(target: Tensor) -> float:
     Flexible noise would otherwise collapse onto the repeated values, where the density has no
     bound. At this scale a density times the rounding step is at most 1, as a probability is.
     """
-    values = target.unique()
-    if not 2 <= len(values) <= min(_FEW_VALUES, len(target) / 3):
-        return 0.0
-    return float(values.diff().min()) / math.sqrt(2 * math.pi)
+    return coarse_step(target.double().numpy(force=True)) / math.sqrt(2 * math.pi)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +49,11 @@ class NoiseScales:
 class Continuous(Likelihood):
     """``y = f + scale * noise``, where the noise is normal or Student's t.
 
-    Unless it is fixed, the scale is learned: one for each target, or a shared one if
-    `per_output` is false. `noise_prior` is its prior, in the targets' units: any object with
-    ``log_prob(scale)``, such as ``torch.distributions.HalfCauchy(2.5)``. The default is a broad
-    log-normal about the targets' own spread.
+    Args:
+        per_output: Whether each target has a learned scale of its own, or all share one.
+        noise_prior: The scale's prior, in the targets' units: any object with ``log_prob(scale)``,
+            such as ``torch.distributions.HalfCauchy(2.5)``. By default, a broad log-normal.
+        scales: What the fit takes from the targets. Leave it unset.
     """
 
     outputs_are_means = True
@@ -212,7 +209,15 @@ class Continuous(Likelihood):
 
 @dataclass(frozen=True)
 class Gaussian(Continuous):
-    """Normal noise. `std` fixes its standard deviation."""
+    """Normal noise.
+
+    Args:
+        std: Fixes its standard deviation, which is otherwise learned.
+        per_output: Whether each target has a learned scale of its own, or all share one.
+        noise_prior: The scale's prior, in the targets' units: any object with ``log_prob(scale)``,
+            such as ``torch.distributions.HalfCauchy(2.5)``. By default, a broad log-normal.
+        scales: What the fit takes from the targets. Leave it unset.
+    """
 
     name = "gaussian"
     std: float | None = None
@@ -228,6 +233,12 @@ class Heteroscedastic(Continuous):
 
     The network has two outputs for each target: all the means ``m``, then all the offsets ``o``.
     The log standard deviation is a learned level plus ``2 tanh(o / 2)``.
+
+    Args:
+        per_output: Whether each target has a learned scale of its own, or all share one.
+        noise_prior: The scale's prior, in the targets' units: any object with ``log_prob(scale)``,
+            such as ``torch.distributions.HalfCauchy(2.5)``. By default, a broad log-normal.
+        scales: What the fit takes from the targets. Leave it unset.
     """
 
     name = "heteroscedastic"
@@ -239,9 +250,16 @@ class Heteroscedastic(Continuous):
 
 @dataclass(frozen=True)
 class StudentT(Continuous):
-    """Heavy-tailed noise, with `df` above 2 so that the variance is finite; learned by default.
+    """Heavy-tailed noise.
 
-    `scale` fixes the scale. With `heteroscedastic`, the outputs are as for `Heteroscedastic`.
+    Args:
+        df: The degrees of freedom: above 2, so that the variance is finite. By default, learned.
+        scale: Fixes the scale, which is otherwise learned.
+        heteroscedastic: Whether the scale depends on the input, as in `Heteroscedastic`.
+        per_output: Whether each target has a learned scale of its own, or all share one.
+        noise_prior: The scale's prior, in the targets' units: any object with ``log_prob(scale)``,
+            such as ``torch.distributions.HalfCauchy(2.5)``. By default, a broad log-normal.
+        scales: What the fit takes from the targets. Leave it unset.
     """
 
     name = "student_t"

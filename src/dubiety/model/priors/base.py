@@ -38,7 +38,11 @@ class Prior(ABC):
 
 @dataclass(frozen=True)
 class Normal(Prior):
-    """``N(0, std**2)`` on every random parameter, biases too."""
+    """``N(0, std**2)`` on every random parameter, biases too.
+
+    Args:
+        std: The standard deviation.
+    """
 
     std: float = 1.0
 

@@ -20,6 +20,10 @@ class StudentT(Prior):
     2 degrees of freedom the limit is a Gaussian process. Below, it is a stable process, in which
     a few hidden units stay visible however many there are. At exactly 2, the fan-in ``n`` counts
     as ``n (1 + log n)``.
+
+    Args:
+        df: The degrees of freedom.
+        scale: That of a bias.
     """
 
     df: float = 3.0
@@ -39,7 +43,11 @@ class StudentT(Prior):
 
 @dataclass(frozen=True)
 class Cauchy(StudentT):
-    """`StudentT` with one degree of freedom: a weight's scale is ``scale / fan_in``."""
+    """`StudentT` with one degree of freedom: a weight's scale is ``scale / fan_in``.
+
+    Args:
+        scale: That of a bias.
+    """
 
     df: float = field(default=1.0, init=False, repr=False)
 

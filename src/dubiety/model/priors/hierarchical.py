@@ -23,6 +23,10 @@ class Hierarchical(Prior):
     the variance is ``1 / fan_in`` (twice that for a hidden matrix, 1 for a vector). Each tensor
     is a group, except that the output matrix has one for each output and, with `ard`, the input
     matrix has one for each input, which switches irrelevant inputs off.
+
+    Args:
+        shape: The Gamma's. A larger one holds the precisions nearer to their start.
+        ard: Whether each input has a precision of its own (automatic relevance determination).
     """
 
     standardises = True

@@ -20,8 +20,12 @@ _INERTIA = 10.0
 class ScaleMixture(Prior):
     """``pi N(0, wide**2) + (1 - pi) N(0, narrow**2)`` on every weight (Blundell et al. 2015).
 
-    With `learn`, the variational methods start from these values and fit all three, for each
-    tensor, to the evidence bound. Other methods keep them as they are.
+    Args:
+        pi: The wide component's share.
+        wide: Its standard deviation.
+        narrow: That of the other.
+        learn: Whether the variational methods start from these values and fit all three, for each
+            tensor, to the evidence bound. Other methods keep them as they are.
     """
 
     pi: float = 0.5
