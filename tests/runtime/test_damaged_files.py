@@ -67,6 +67,9 @@ def tagged(tag):
 
 EDITS = {
     "zeroed draws": ("table-mclmc", "states", zeroed),
+    "zeroed draws of a posterior": ("network-fixed-student", "states", zeroed),
+    "zeroed covariance": ("table-laplace", "root", zeroed),
+    "zeroed process": ("table-nngp", "root", zeroed),
     "short draws": ("table-mclmc", "states", shortened),
     "short draws of a posterior": ("network-ensemble", "states", shortened),
     "short units": ("table-mclmc", "shift", shortened),

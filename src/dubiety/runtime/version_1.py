@@ -8,23 +8,31 @@ from torch import Tensor
 
 from dubiety.runtime.schema.nodes import Node
 
-# A draw with so many exact zeros, where another of its chain has none, was not sampled.
+# Draws of a continuous quantity. They lack so many exact zeros, except where all draws have them.
+_DRAWS = {"MarkovChains": "states", "Variational": "levels", "ColumnDropout": "levels"}
 _ZEROS = 32
-# Fields whose every value is a standard deviation or a variance.
-_POSITIVE = {"Affine": ["scale"], "Calibration": ["unit", "precision"]}
+# Triangular factors of a covariance, whose diagonals have no zero.
+_FACTORS = {"DenseCovariance": "root", "WoodburyCovariance": "cholesky", "Conditioned": "root"}
+_SCALES = {"Affine": "scale", "Calibration": "unit"}
 
 
 def checked(node: Node) -> Node:
     """`node`, unless it is plainly damaged."""
-    fields = node.fields
-    if node.tag == "MarkovChains" and _has_gap(fields["states"]):
-        raise ValueError("some of its draws are zeroed")
-    for name in _POSITIVE.get(node.tag, []):
-        if not (fields[name] > 0).all():
-            raise ValueError(f"{node.tag}.{name} is not positive")
+    tag, fields = node.tag, node.fields
+    is_sparse_process = fields.get("slack") is not None  # its root is not triangular
+    if (
+        (tag in _DRAWS and _has_gap(fields[_DRAWS[tag]]))
+        or (tag in _SCALES and not fields[_SCALES[tag]].all())
+        or (tag in _FACTORS and not is_sparse_process and _is_singular(fields[_FACTORS[tag]]))
+    ):
+        raise ValueError(f"part of its {tag} is zeroed")
     return node
 
 
-def _has_gap(states: Tensor) -> bool:
-    zero = states == 0  # (draws, chains, weights)
-    return bool(((zero & ~zero.all(0)).sum(2) >= _ZEROS).any())
+def _has_gap(draws: Tensor) -> bool:
+    zero = draws == 0
+    return int((zero & ~zero.all(0)).sum()) >= _ZEROS
+
+
+def _is_singular(triangular: Tensor) -> bool:
+    return not triangular.diagonal(0, -2, -1).all()
