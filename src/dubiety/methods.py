@@ -9,11 +9,13 @@ from dubiety.sampling.full_batch import HMC, MALA, NUTS
 from dubiety.sampling.mclmc import MCLMC
 from dubiety.sampling.minibatch import SGHMC, SGLD
 from dubiety.variational.dropout import Dropout
+from dubiety.variational.ivon import IVON
 from dubiety.variational.methods import VI, AlphaDivergence, BayesByBackprop
 from dubiety.variational.pbp import PBP
 
 __all__ = [
     "HMC",
+    "IVON",
     "MALA",
     "MAP",
     "MCLMC",

@@ -9,7 +9,7 @@ from torch import nn
 
 import dubiety
 from dubiety import DubietyError, likelihoods
-from dubiety.methods import VI, AlphaDivergence, BayesByBackprop, Dropout
+from dubiety.methods import IVON, VI, AlphaDivergence, BayesByBackprop, Dropout
 from dubiety.runtime import budget
 
 
@@ -59,10 +59,10 @@ class Shifted(likelihoods.Gaussian):
         VI("full", epochs=300),
         *(
             pytest.param(kind(epochs=300), marks=pytest.mark.slow)
-            for kind in (BayesByBackprop, AlphaDivergence, Dropout)
+            for kind in (BayesByBackprop, AlphaDivergence, Dropout, IVON)
         ),
     ],
-    ids=["vi", "full", "bbb", "alpha", "dropout"],
+    ids=["vi", "full", "bbb", "alpha", "dropout", "ivon"],
 )
 @pytest.mark.parametrize(
     "likelihood",

@@ -8,9 +8,9 @@ from torch import nn
 
 import dubiety
 from dubiety import DubietyError, likelihoods, metrics, priors
-from dubiety.methods import PBP, VI, AlphaDivergence, BayesByBackprop, Dropout
+from dubiety.methods import IVON, PBP, VI, AlphaDivergence, BayesByBackprop, Dropout
 
-GRADIENT_METHODS = [VI, BayesByBackprop, AlphaDivergence, Dropout]
+GRADIENT_METHODS = [VI, BayesByBackprop, AlphaDivergence, Dropout, IVON]
 
 
 def trained(net, x, y, loss, steps):

@@ -179,11 +179,9 @@ def test_the_concrete_gradient_matches_autograd():
             tensors["3.weight"] = tensors["3.weight"] * mask[2:]
             errors = torch.func.functional_call(net, tensors, model.data.x) - model.data.y
             total = total - sum(t.square().sum() for t in (errors, *tensors.values())) / 2 / 3
-        return total + 0.7 * logits.sum() / 2
+        return total + logits.sum() / 2
 
-    found = concrete.Bound(columns, 3, 0.7, randomness.seeded(0)).gradient(
-        model, position, model.data
-    )
+    found = concrete.Bound(columns, 3, randomness.seeded(0)).gradient(model, position, model.data)
     torch.testing.assert_close(found, differentiate(bound, position)[0])
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.errors import InputError
-from dubiety.inference import training
+from dubiety.inference import starts, training
 from dubiety.model.joint import Model
 from dubiety.network import Layout
-from dubiety.runtime.progress import Progress
-from dubiety.variational.schedule import TrainingPlan, noise_allowance
+from dubiety.variational.posterior import Parametric
+from dubiety.variational.schedule import Stage, rates_for
 
 # The concrete distribution's temperature.
 _SOFTNESS = 0.1
@@ -20,6 +20,7 @@ _SOFTNESS = 0.1
 # learned to bear dropout.
 _LEAST, _MOST = -12.0, 0.0
 _FIRST, _FIRST_IF_TRAINED = -4.0, -8.0
+_LOGIT_RATE = 0.04
 # Over all the draws of a prediction, at least about so many columns are dropped. At lower rates
 # none might be, and the prediction would show no doubt at all.
 _FEWEST_DROPPED = 8
@@ -59,9 +60,22 @@ class Columns:
         return self.scale(weights.repeat(n, 1), (self.uniform(n, generator) >= rate) / (1 - rate))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
+class ColumnDropout(Parametric):
+    """`weights` ``(D,)`` whose input columns are dropped, with one of `rates` for each matrix."""
+
+    weights: Tensor
+    rates: dict[str, float]
+
+    def _draw(self, n: int, generator: torch.Generator) -> Tensor:
+        rates = self.weights.new_tensor(list(self.rates.values()))
+        columns = Columns(self.predictor.network.layout, self.weights)
+        return columns.draw(self.weights, rates, n, generator)
+
+
 @dataclass(frozen=True)
 class Bound:
-    """The gradient of ``E[log p(y, w)] + entropy * sum_columns log(rate / (1 - rate)) / 2``.
+    """The gradient of ``E[log p(y, w)] + sum_columns log(rate / (1 - rate)) / 2``.
 
     A position is a state, then each matrix's logit. Masks are relaxed to the concrete distribution.
     The second term is the entropy of a normal with a mask's variance. The Bernoulli entropy of the
@@ -70,7 +84,6 @@ class Bound:
 
     columns: Columns
     draws: int
-    entropy: float
     generator: torch.Generator
     least: float = _LEAST
 
@@ -86,35 +99,43 @@ class Bound:
         by_log_factor = columns.sums(states.mul_(pull))
         by_logit = by_log_factor.mul_(kept.sub_(1).div_(_SOFTNESS).add_(logit.sigmoid())).mean(0)
         by_logits = torch.stack([part.sum() for part in by_logit.split(columns.sections)])
-        by_logits.add_(columns.widths, alpha=self.entropy / 2)
+        by_logits.add_(columns.widths, alpha=0.5)
         return torch.cat([columns.scale(pull, factors).mean(0), by_logits])
 
 
-def train(
-    model: Model, schedule: TrainingPlan, draws: int, generator: torch.Generator, progress: Progress
-) -> tuple[Tensor, Tensor]:
-    """A state, and a dropout rate for each matrix, to be predicted from so many `draws`."""
-    start, plan = model.start(1, generator)[0], schedule.plan
-    columns = Columns(model.network.layout, start)
-    # With more noisy columns than rows, every rate would rise to its limit.
-    sources = len(columns.owner)
-    share = (
-        noise_allowance(model, sources) if model.pretrained else min(1, len(model.data) / sources)
-    )
-    entropy = share / schedule.temperature
-    least = min(-3.0, max(_LEAST, math.log(_FEWEST_DROPPED / (draws * sources))))
-    bound = Bound(columns, schedule.draws, entropy, generator, least)
-    logits = torch.full_like(columns.widths, _FIRST_IF_TRAINED if model.pretrained else _FIRST)
-    rates = torch.cat([schedule.rates(model, start), torch.full_like(logits, 0.02)])
-    early, late = (
-        schedule.objective(model.for_warm_start(noise=e), early=e) for e in (True, False)
-    )
+class Ascent:
+    """Climbs the `Bound`, for rates that are to be predicted from so many `draws`."""
 
-    def gradient(positions: Tensor, batch: Data, step: int) -> Tensor:
-        stage = early if step < schedule.steady_steps else late
-        return bound.gradient(stage, positions[0], batch)[None]
+    def __init__(self, model: Model, samples: int, draws: int, generator: torch.Generator) -> None:
+        self._first = starts.initial(model, 1, generator)[0]
+        columns = Columns(model.network.layout, self._first)
+        least = min(-3.0, max(_LEAST, math.log(_FEWEST_DROPPED / (draws * len(columns.owner)))))
+        self._bound = Bound(columns, samples, generator, least)
 
-    with progress("Training", plan.steps) as advance:
-        position = torch.cat([start, logits])[None]
-        position = training.ascend(model, gradient, position, rates, plan, generator, advance)[0]
-    return position[: len(start)], position[len(start) :].clamp(least, _MOST).sigmoid()
+    def start(self, model: Model) -> Tensor:
+        logit = _FIRST_IF_TRAINED if model.pretrained else _FIRST
+        return torch.cat([self._first, torch.full_like(self._bound.columns.widths, logit)])
+
+    def train(self, position: Tensor, stage: Stage) -> Tensor:
+        model, width = stage.model, len(self._first)
+        objective = stage.tempered(
+            training.optimisable(model, varying_noise=not stage.is_warm_start)
+        )
+        rates = torch.full_like(position, _LOGIT_RATE)
+        rates[:width] = rates_for(model, self._first)
+
+        def gradient(positions: Tensor, batch: Data, _: int) -> Tensor:
+            return self._bound.gradient(objective, positions[0], batch)[None]
+
+        return stage.ascend(gradient, position, rates, width)
+
+    def posterior(self, model: Model, position: Tensor, draws: int) -> ColumnDropout:
+        weights, h, logits = position.tensor_split([model.network.size, len(self._first)])
+        names = [slot.name for slot in self._bound.columns.matrices]
+        rates = logits.clamp(self._bound.least, _MOST).sigmoid().tolist()
+        return ColumnDropout(
+            predictor=model.predictor,
+            weights=weights,
+            rates=dict(zip(names, rates, strict=True)),
+            levels=h.repeat(draws, 1),
+        )

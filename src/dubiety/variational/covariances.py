@@ -18,8 +18,12 @@ from dubiety.variational.normal import VariationalNormal
 class Covariance(Protocol):
     """A position holds the means, then the log scales, then any correlation parameters."""
 
-    def correlations(self, mean: Tensor, generator: torch.Generator) -> tuple[Tensor, float]:
-        """The first values of the correlation parameters, and their step size."""
+    def correlations(self, mean: Tensor, generator: torch.Generator) -> Tensor:
+        """The first values of the correlation parameters."""
+
+    @property
+    def correlation_rate(self) -> float:
+        """Their step size."""
 
     def at(self, position: Tensor) -> VariationalNormal: ...
 
@@ -35,8 +39,12 @@ class Factorised:
     draws: int  # of any other prior
     noise: NormalPool
 
-    def correlations(self, mean: Tensor, generator: torch.Generator) -> tuple[Tensor, float]:
-        return mean[:0], 0.0
+    def correlations(self, mean: Tensor, generator: torch.Generator) -> Tensor:
+        return mean[:0]
+
+    @property
+    def correlation_rate(self) -> float:
+        return 0.0
 
     def at(self, position: Tensor) -> VariationalNormal:
         mean, log_scale = position.chunk(2)
@@ -73,7 +81,7 @@ class Correlated:
     draws: int
     noise: NormalPool
 
-    def correlations(self, mean: Tensor, generator: torch.Generator) -> tuple[Tensor, float]:
+    def correlations(self, mean: Tensor, generator: torch.Generator) -> Tensor:
         columns = self.rank or self.size
         budget.require(
             8 * self.size * columns * mean.dtype.itemsize,
@@ -81,9 +89,13 @@ class Correlated:
             "Use covariance='lowrank' with a smaller rank, or parameters='last_layer'.",
         )
         if self.rank is None:
-            return mean.new_zeros(self.size**2), min(0.05, 1 / self.size)
+            return mean.new_zeros(self.size**2)
         factor = randomness.normal(mean, generator, self.rank).reshape(-1) / self.size**0.5
-        return factor / 10, min(0.05, 0.3 / self.size**0.5)
+        return factor / 10
+
+    @property
+    def correlation_rate(self) -> float:
+        return min(0.05, 0.3 / self.size**0.5 if self.rank else 1 / self.size)
 
     def at(self, position: Tensor) -> VariationalNormal:
         mean, log_scale, rest = position.tensor_split([self.size, 2 * self.size])

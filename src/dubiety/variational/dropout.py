@@ -1,38 +1,20 @@
 """Monte Carlo dropout: one set of weights, made random by masks."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dubiety import data
 from dubiety.data import Inputs
 from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.inference.posterior import Posterior
-from dubiety.model.distributions.observation import Observation
 from dubiety.model.joint import Model
 from dubiety.model.predictive import Blocks
 from dubiety.network import dropout
 from dubiety.runtime import randomness
-from dubiety.variational import concrete
-from dubiety.variational.concrete import Columns
-from dubiety.variational.posterior import Parametric
-from dubiety.variational.schedule import TrainingPlan, stacks_cheaply
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class ColumnDropout(Parametric):
-    """`weights` ``(D,)`` whose input columns are dropped, with one of `rates` for each matrix."""
-
-    weights: Tensor
-    rates: dict[str, float]
-
-    def _draw(self, n: int, generator: torch.Generator) -> Tensor:
-        rates = self.weights.new_tensor(list(self.rates.values()))
-        columns = Columns(self.predictor.network.layout, self.weights)
-        return columns.draw(self.weights, rates, n, generator)
+from dubiety.variational import annealing, concrete
+from dubiety.variational.schedule import Training
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -49,17 +31,12 @@ class NetworkDropout(Posterior):
     seed: int = 0  # of the masks that a prediction mixes
 
     def _blocks(self, x: Inputs) -> Blocks:
-        predictor, network = self.predictor, self.predictor.network
-        levels = self.state[network.size :].expand(self.draws, -1)
+        return self._mixture(x, self.draws)
 
-        def make(rows: slice) -> Observation:
-            generator = randomness.seeded(self.seed, network.device)
-            return predictor.given(
-                self._functions(data.take(x, rows), self.draws, generator), levels
-            )
-
-        row_bytes = 8 * self.draws * math.prod(network.output_shape)
-        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
+    def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        network = self.predictor.network
+        f = self._functions(x, self.draws, randomness.seeded(self.seed, network.device))
+        return f, self.state[network.size :].expand(self.draws, -1)
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         return self.state[: self.predictor.network.size].repeat(n, 1)
@@ -79,8 +56,14 @@ class Dropout(Method):
 
     A network's own dropout is used as it is, whether modules or functions, and BatchNorm stays in
     evaluation mode. A network with none gets Bernoulli masks on the input columns of its weight
-    matrices, and each matrix's rate is learned (concrete dropout; Gal et al. 2017). A prediction
-    mixes `draws` sets of masks.
+    matrices, and each matrix's rate is learned (concrete dropout; Gal et al. 2017).
+
+    Args:
+        epochs: Passes over the rows. By default they follow from the rows and `effort`.
+        batch_size: Rows in a step.
+        draws: The sets of masks that a prediction mixes.
+        temperature: For learned rates, the weight of the prior against the data. Rates rise
+            with it. By default it is the one that best predicts held-out rows.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
     >>> x = torch.linspace(-2, 2, 100)[:, None]
@@ -94,24 +77,27 @@ class Dropout(Method):
     epochs: int | None = None
     batch_size: int | None = None
     draws: int | None = None
+    temperature: float | None = None
+
+    def check(self) -> None:
+        Training(temperature=self.temperature).check()
 
     def fit(self, model: Model, run: Run) -> Posterior:
         if dropout.has_dropout(model.network):
             return self._with_own(model, run)
-        size, samples = model.network.size, 8 if stacks_cheaply(model) else 1
-        schedule = TrainingPlan.for_model(model, run.effort, self.epochs, self.batch_size, samples)
-        draws = self.draws or ColumnDropout.draws_for(model)
-        state, rates = concrete.train(model, schedule, draws, run.generator, run.progress)
-        names = [slot.name for slot in model.network.layout if len(slot.shape) > 1]
-        learned = dict(zip(names, rates.tolist(), strict=True))
-        shown = ", ".join(f"{name} {rate:.2g}" for name, rate in learned.items())
-        return ColumnDropout(
-            predictor=model.predictor,
-            weights=state[:size],
-            rates=learned,
-            levels=state[size:].repeat(draws, 1),
-            notes=schedule.notes() | {"dropout": f"on input columns, at learned rates: {shown}"},
-        )
+        schedule = Training(
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            samples=8 if model.network.is_compiled else 1,
+            temperature=self.temperature,
+        ).schedule(model, run.effort)
+        draws = self.draws or concrete.ColumnDropout.draws_for(model)
+        ascent = concrete.Ascent(model, schedule.draws, draws, run.generator)
+        annealed = annealing.anneal(ascent, model, schedule, run)
+        posterior = annealed.describe(ascent.posterior(model, annealed.state, draws))
+        shown = ", ".join(f"{name} {rate:.2g}" for name, rate in posterior.rates.items())
+        posterior.notes["dropout"] = f"on input columns, at learned rates: {shown}"
+        return posterior
 
     def _with_own(self, model: Model, run: Run) -> NetworkDropout:
         network = model.network

@@ -92,7 +92,7 @@ def refine_prior(weights: Any, sites: Any, gamma: Any, units: Any) -> None:
 
     Weight ``i`` has prior variance ``units[i]`` over the precision `gamma`. Its row of `sites` is
     what its factor adds to the weight's precision and precision times mean, and to the Gamma.
-    The second holds the random start, and stays. Taken for data, it would make the prior's
+    The second holds the warm start, and stays. Taken for data, it would make the prior's
     variance grow without bound on a small table.
     """
     for i in range(len(sites)):

@@ -10,14 +10,17 @@ from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.inference import training
+from dubiety.inference.method import Run
 from dubiety.model.joint import Model
 from dubiety.model.priors.base import Density, NormalDensity
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.model.priors.scale_mixture import MixtureDensity
-from dubiety.runtime.progress import Progress
+from dubiety.variational import annealing
 from dubiety.variational.covariances import Covariance
 from dubiety.variational.normal import VariationalNormal
-from dubiety.variational.schedule import TrainingPlan, magnitudes, stacks_cheaply
+from dubiety.variational.objectives import GammaNoise, Tilted
+from dubiety.variational.posterior import Variational
+from dubiety.variational.schedule import Schedule, Stage, magnitudes, rates_for
 
 # Steps between updates of a learned prior.
 _REFRESH = 20
@@ -40,57 +43,89 @@ class _NoPrior:
 
 @dataclass(frozen=True)
 class Solution:
-    """A distribution over states, and the weights' prior as it was last learned."""
+    """A family's `position`, and the weights' prior as it was last learned.
 
-    q: VariationalNormal
+    Where the noise has a Gamma factor, and so is not in the position, `level` is its log scale.
+    """
+
+    position: Tensor
     prior: Density
+    level: Tensor | None
 
 
-def maximise(
-    model: Model,
-    family: Covariance,
-    start: Tensor,
-    schedule: TrainingPlan,
-    generator: torch.Generator,
-    progress: Progress,
-) -> Solution:
-    """Climb the bound from a narrow normal about the state `start`.
+@dataclass(frozen=True)
+class Ascent:
+    """Climbs the bound from a narrow normal about the state `first`, tilted if `alpha` is positive.
 
     A learned prior is updated in closed form between gradient steps.
     """
-    extra, extra_rate = family.correlations(start, generator)
-    position = torch.cat([start, (_FIRST_SCALE * magnitudes(model, start)).log(), extra])[None]
-    rates = torch.full_like(position[0], extra_rate)
-    rates[: len(start)], rates[len(start) : 2 * len(start)] = (
-        schedule.rates(model, start),
-        _SCALE_RATE,
-    )
-    bare, steady = replace(model, prior=_NoPrior()), model.prior.for_warm_start()
-    early, late = schedule.objective(bare.for_warm_start(), early=True), schedule.objective(bare)
-    first = steady if isinstance(model.prior, GroupDensity) else model.prior
-    memory = SimpleNamespace(prior=first, family=family, likelihood=model.likelihood)
 
-    def gradient(positions: Tensor, batch: Data, step: int) -> Tensor:
-        step, position = step - schedule.steady_steps, positions[0]
-        if step >= 0:  # a batch's own statistics would hide noise that predictions then meet
-            model.network.reference.freeze_statistics()
-        if step % _REFRESH == 0:
-            position[len(start) : 2 * len(start)].clamp_(max=_LARGEST_LOG_SCALE)
-            if step >= 0:
-                memory.prior = _learned(model, memory.prior, family.at(position), generator)
-        if step < 0:
-            return family.gradient(early, steady, position, batch)[None]
-        return family.gradient(late, memory.prior, position, batch)[None]
+    family: Covariance
+    first: Tensor
+    generator: torch.Generator
+    alpha: float = 0.0
+    level: Tensor | None = None  # as in `Solution`
 
-    with progress("Training", schedule.plan.steps) as advance:
-        position = training.ascend(
-            model, gradient, position, rates, schedule.plan, generator, advance, memory
+    def fit(self, model: Model, schedule: Schedule, run: Run) -> Variational:
+        """The posterior, with its bound."""
+        annealed = annealing.anneal(self, model, schedule, run)
+        solution = annealed.state
+        posterior = self.posterior(model, solution, Variational.draws_for(model))
+        posterior.notes["family"] = str(self.family)
+        q = self.family.at(solution.position)
+        found = bound(self._with_noise(model, solution), q, solution.prior, self.generator)
+        return annealed.describe(posterior).with_bound(*found)
+
+    def start(self, model: Model) -> Solution:
+        log_scale = (_FIRST_SCALE * magnitudes(model, self.first)).log()
+        extra = self.family.correlations(self.first, self.generator)
+        learned = isinstance(model.prior, GroupDensity)
+        prior = model.prior.for_warm_start() if learned else model.prior
+        return Solution(torch.cat([self.first, log_scale, extra]), prior, self.level)
+
+    def train(self, solution: Solution, stage: Stage) -> Solution:
+        family, width, warm = self.family, len(self.first), stage.is_warm_start
+        model = self._with_noise(stage.model, solution)
+        objective = replace(training.optimisable(model) if warm else model, prior=_NoPrior())
+        if self.alpha:
+            objective = objective.using(likelihood=Tilted(objective.likelihood, self.alpha))
+        objective, steady = stage.tempered(objective), model.prior.for_warm_start()
+        memory = SimpleNamespace(prior=solution.prior, family=family, likelihood=model.likelihood)
+
+        def gradient(positions: Tensor, batch: Data, step: int) -> Tensor:
+            position = positions[0]
+            if step % _REFRESH == 0:
+                position[width : 2 * width].clamp_(max=_LARGEST_LOG_SCALE)
+                if not warm:
+                    q = family.at(position)
+                    memory.prior = _learned(model, memory.prior, q, self.generator)
+            prior = steady if warm else memory.prior
+            return family.gradient(objective, prior, position, batch)[None]
+
+        rates = torch.full_like(solution.position, family.correlation_rate)
+        rates[:width], rates[width : 2 * width] = rates_for(model, self.first), _SCALE_RATE
+        # After the warm start, a batch's own statistics would hide noise that predictions meet.
+        stage = replace(stage, model=model)
+        position = stage.ascend(gradient, solution.position, rates, width, memory, statistics=warm)
+        prior, level = memory.prior, None
+        if isinstance(prior, MixtureDensity):  # each process has refitted it to draws of its own
+            prior = replace(prior, parts=model.data.ranks.first(prior.parts))
+        if isinstance(model.likelihood, GammaNoise):
+            level = model.data.pooled(model.likelihood.level)
+        return Solution(
+            position, _learned(model, prior, family.at(position), self.generator), level
         )
-    q = family.at(position[0])
-    prior = memory.prior
-    if isinstance(prior, MixtureDensity):  # each process has refitted it to draws of its own
-        prior = replace(prior, parts=model.data.ranks.first(prior.parts))
-    return Solution(q, _learned(model, prior, q, generator))
+
+    def posterior(self, model: Model, solution: Solution, draws: int) -> Variational:
+        posterior = Variational.of(model, self.family.at(solution.position), draws)
+        if solution.level is None:
+            return posterior
+        return replace(posterior, levels=GammaNoise(model, solution.level).levels(draws))
+
+    def _with_noise(self, model: Model, solution: Solution) -> Model:
+        if solution.level is None:
+            return model
+        return model.using(likelihood=GammaNoise(model, solution.level))
 
 
 def _learned(
@@ -113,18 +148,20 @@ def _root_mean_square(q: VariationalNormal) -> Tensor:
     return q.variance.addcmul_(q.mean, q.mean).sqrt_()[None]
 
 
-def bound(model: Model, solution: Solution, generator: torch.Generator) -> tuple[float, float]:
+def bound(
+    model: Model, q: VariationalNormal, prior: Density, generator: torch.Generator
+) -> tuple[float, float]:
     """The bound in the user's units, and the weights' divergence from their prior, in nats.
 
     The bound is the mean of ``log p(y, w) - log q(w)``, which is constant where `q` is exact.
     Each batch meets new draws, so that one pass is enough for a large problem.
     """
-    q, prior, network, rows = solution.q, solution.prior, model.network, len(model.data)
+    network, rows = model.network, len(model.data)
     size = min(rows, 1024, network.rows_at_once(1))
     affordable = min(2e8 / network.size, 5e5) / rows
-    draws = int(min(1024, max(1, affordable))) if stacks_cheaply(model) else 1
+    draws = int(min(1024, max(1, affordable))) if network.is_compiled else 1
     rounds = math.ceil(rows / size) * (
-        1 if stacks_cheaply(model) else int(min(64, max(1, affordable)))
+        1 if network.is_compiled else int(min(64, max(1, affordable)))
     )
     sums = q.mean.new_zeros(2, dtype=torch.float64)
     for batch in islice(model.data.batches(size, generator), rounds):

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from torch import Tensor
 
 from dubiety.errors import InputError, require_count
+from dubiety.inference import starts
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import Likelihood
@@ -12,12 +13,12 @@ from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.model.priors.scale_mixture import MixtureDensity
 from dubiety.network.local_reparameterisation import Local
 from dubiety.runtime.fast_normals import NormalPool
-from dubiety.variational import loop
 from dubiety.variational.covariances import Correlated, Covariance, Factorised
 from dubiety.variational.gradients import Analytic, Estimator, Graves, LocallySampled, Sampled
+from dubiety.variational.loop import Ascent
 from dubiety.variational.objectives import GammaNoise, is_normal
 from dubiety.variational.posterior import Variational
-from dubiety.variational.schedule import Training, magnitudes, stacks_cheaply
+from dubiety.variational.schedule import Training, magnitudes
 
 _CHOICES = {
     "covariance": ("diagonal", "lowrank", "full"),
@@ -36,12 +37,16 @@ class VI(Training, Method):
             Bishop 1998) or ``"lowrank"``: a diagonal plus `rank` columns. Under the automatic prior
             the weights' precisions have free-form Gamma factors; with the last two, so has the
             precision of gaussian noise.
+        rank: The columns of a ``"lowrank"`` covariance.
         estimator: For a diagonal covariance, how gradients are found: from draws of the
             ``"weights"``, by ``"local"`` reparameterisation, as ``"graves"`` did, or from
             ``"analytic"`` moments.
+        epochs: Passes over the rows. By default they follow from the rows and `effort`, and
+            training ends sooner if it converges.
+        batch_size: Rows in a step.
         samples: Draws of the weights in a step.
-        temperature: The weight of the divergence in training. By default it is 1, and less for a
-            network so large, or so well trained, that the weights' noise would drown the data.
+        temperature: The weight of the divergence from the prior. By default it is the one that
+            best predicts held-out rows, and 1 for a linear model.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise = dubiety.likelihoods.Gaussian(std=1.0)
@@ -74,26 +79,18 @@ class VI(Training, Method):
 
     def fit(self, model: Model, run: Run) -> Variational:
         schedule = self.schedule(model, run.effort)
-        start, size = model.start(1, run.generator)[0], model.network.size
+        start, size = starts.initial(model, 1, run.generator)[0], model.network.size
         draws, noise = schedule.draws, NormalPool(start, run.generator)
         family: Covariance
-        predictor, gamma = model.predictor, None
+        level = None
         if self.covariance == "diagonal":
             family = Factorised(self._estimator(model, draws, noise), draws, noise)
         else:
             if GammaNoise.suits(model.likelihood):
-                gamma = GammaNoise(model, start[size:])
-                model, start = model.using(likelihood=gamma), start[:size]
+                start, level = start[:size], start[size:]
             rank = min(self.rank, len(start)) if self.covariance == "lowrank" else None
             family = Correlated(len(start), rank, draws, noise)
-        solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)
-        if gamma:
-            gamma.rate = model.data.pooled(gamma.rate)
-        posterior = Variational.of(
-            model, solution, schedule, run.generator, {"family": str(family)}
-        )
-        levels = gamma.levels(len(posterior.levels)) if gamma else posterior.levels
-        return replace(posterior, predictor=predictor, levels=levels)
+        return Ascent(family, start, run.generator, level=level).fit(model, schedule, run)
 
     def _estimator(self, model: Model, draws: int, noise: NormalPool) -> Estimator:
         if self.estimator == "analytic":
@@ -109,7 +106,7 @@ def _local_helps(model: Model) -> bool:
     """Whether it would cover every matrix, in a network so small that it adds little time."""
     network = model.network
     matrices = [slot for slot in network.layout if len(slot.shape) > 1]
-    if stacks_cheaply(model) or network.size > _LOCAL_WEIGHTS or not matrices:
+    if network.is_compiled or network.size > _LOCAL_WEIGHTS or not matrices:
         return False
     return len(Local(network).slots) == len(matrices)
 
@@ -125,8 +122,15 @@ class BayesByBackprop(Training, Method):
     It maximises ``E[log p(y | w) + log p(w) - log q(w)]`` by reparameterised draws, `samples` of
     them a step. In place of the automatic prior, each tensor gets a mixture whose components are
     learned; ``prior=dubiety.priors.ScaleMixture(...)`` states one instead. The narrow component
-    gathers the weights that are not needed, so the posterior prunes well. `temperature` is as
-    for `VI`.
+    gathers the weights that are not needed, so the posterior prunes well.
+
+    Args:
+        epochs: Passes over the rows. By default they follow from the rows and `effort`, and
+            training ends sooner if it converges.
+        batch_size: Rows in a step.
+        samples: Draws of the weights in a step.
+        temperature: The weight of the divergence from the prior. By default it is the one that
+            best predicts held-out rows, and 1 for a linear model.
 
     >>> net = torch.nn.Linear(4, 1)
     >>> x = torch.randn(200, 4)
@@ -138,17 +142,16 @@ class BayesByBackprop(Training, Method):
     name = "bbb"
 
     def fit(self, model: Model, run: Run) -> Variational:
-        start, notes = model.start(1, run.generator)[0], {}
+        start, notes = starts.initial(model, 1, run.generator)[0], {}
         if isinstance(model.prior, GroupDensity):
             model = replace(model, prior=_automatic_mixture(model, start))
             notes["prior"] = "a scale mixture for each tensor, with learned components"
         schedule = self.schedule(model, run.effort)
         draws, noise = schedule.draws, NormalPool(start, run.generator)
         family = Factorised(Sampled(draws, noise), draws, noise)
-        solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)
-        return Variational.of(
-            model, solution, schedule, run.generator, notes | {"family": str(family)}
-        )
+        posterior = Ascent(family, start, run.generator).fit(model, schedule, run)
+        posterior.notes |= notes
+        return posterior
 
 
 def _automatic_mixture(model: Model, start: Tensor) -> MixtureDensity:
@@ -166,7 +169,16 @@ class AlphaDivergence(Training, Method):
     In the form of Li and Gal (2017), it maximises
     ``sum_rows log E[p(y | w, x)**alpha] / alpha - KL(q || p)``, with `samples` draws for each
     expectation. At ``alpha=0`` that is `VI`. Towards 1 it scores the mixture's predictions rather
-    than each draw's, and gives a wider posterior. `temperature` is as for `VI`.
+    than each draw's, and gives a wider posterior.
+
+    Args:
+        alpha: From 0 to 1.
+        epochs: Passes over the rows. By default they follow from the rows and `effort`, and
+            training ends sooner if it converges.
+        batch_size: Rows in a step.
+        samples: Draws of the weights in a step.
+        temperature: The weight of the divergence from the prior. By default it is the one that
+            best predicts held-out rows, and 1 for a linear model.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> method = dubiety.methods.AlphaDivergence(alpha=0.5, epochs=500)
@@ -188,11 +200,11 @@ class AlphaDivergence(Training, Method):
 
     def fit(self, model: Model, run: Run) -> Variational:
         schedule = self.schedule(model, run.effort)
-        start = model.start(1, run.generator)[0]
-        draws = self.samples or (8 if stacks_cheaply(model) else 4)
-        schedule = replace(schedule, draws=draws, alpha=self.alpha)
+        start = starts.initial(model, 1, run.generator)[0]
+        draws = self.samples or (8 if model.network.is_compiled else 4)
+        schedule = replace(schedule, draws=draws)
         noise = NormalPool(start, run.generator)
         family = Factorised(Sampled(draws, noise), draws, noise)
-        solution = loop.maximise(model, family, start, schedule, run.generator, run.progress)
-        notes = {"family": str(family), "objective": f"alpha-divergence, alpha = {self.alpha:g}"}
-        return Variational.of(model, solution, schedule, run.generator, notes)
+        posterior = Ascent(family, start, run.generator, self.alpha).fit(model, schedule, run)
+        posterior.notes["objective"] = f"alpha-divergence, alpha = {self.alpha:g}"
+        return posterior

@@ -98,12 +98,12 @@ class GammaNoise(Likelihood):
         return has_conjugate_noise(likelihood) and getattr(likelihood, "std", None) is None
 
     def given(self, f: Tensor, h: Tensor) -> Observation:
-        return self._inner.given(f, self._level(len(f)))
+        return self._inner.given(f, self.level.expand(len(f), -1))
 
     def gradient(
         self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        by_f, by_level = self._inner.gradient(f, y, self._level(len(f)), weight)
+        by_f, by_level = self._inner.gradient(f, y, self.level.expand(len(f), -1), weight)
         # The gradient by the log noise level is precision * squared errors - count.
         columns = y.shape[1] / by_level.shape[1]
         count = columns * (len(y) if weight is None else weight.sum())
@@ -125,5 +125,7 @@ class GammaNoise(Likelihood):
         unit = torch.as_tensor(special.gammaincinv(self.shape, middles.numpy()))
         return 0.5 * (self.rate / unit.to(self.rate)[:, None]).log()
 
-    def _level(self, stack: int) -> Tensor:
-        return (self.rate / self.shape).log_().mul_(0.5).expand(stack, -1)
+    @property
+    def level(self) -> Tensor:
+        """The log noise levels ``(H,)`` at the expected precision."""
+        return (self.rate / self.shape).log_().mul_(0.5)

@@ -1,7 +1,7 @@
 """Probabilistic backpropagation, whose predictions come from moments and not from draws."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError, NumericalError
+from dubiety.inference import starts, training
 from dubiety.inference.method import Method, Run
 from dubiety.model.distributions.observation import LocationScale, Observation
 from dubiety.model.joint import Model
@@ -20,11 +21,14 @@ from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.network.compiled.moments import Moments
 from dubiety.runtime import randomness
 from dubiety.runtime.checkpoints import resuming
-from dubiety.variational import filtering
+from dubiety.variational import annealing, filtering
 from dubiety.variational.normal import VariationalNormal
 from dubiety.variational.objectives import has_conjugate_noise, is_normal
 from dubiety.variational.posterior import Variational
-from dubiety.variational.schedule import magnitudes
+from dubiety.variational.schedule import Stage, Training, magnitudes, rates_for
+
+# Pairs of normal draws that stand for a prediction, when it is calibrated.
+_PAIRS = 16
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -32,24 +36,38 @@ class Propagated(Variational):
     """Predicts one normal for each row. The one row of `levels` gives the expected noise."""
 
     def _blocks(self, x: Inputs) -> Blocks:
-        predictor = self.predictor
-        moments = Moments(predictor.network, "pbp")
-        weights = moments.weights(self.q.mean, self.q.variance)
+        predictor, calibration = self.predictor, self.calibration
+        levels = calibration.hyperparameters(predictor.likelihood, self.levels)
 
         def make(rows: slice) -> Observation:
-            found = moments.forward(weights, data.take(x, rows)).to(self.levels.device)
-            predictor.require_finite(found)
-            mean, doubt = found.chunk(2)
-            noise = predictor.likelihood.given(mean, self.levels)
+            mean, doubt = self._moments(data.take(x, rows)).chunk(2)
+            doubt = doubt * calibration.spread**2
+            noise = predictor.likelihood.given(mean, levels)
             assert isinstance(noise, LocationScale)
             scale = (noise.variance + doubt).sqrt()
             return predictor.outward(LocationScale(mean, scale, latent_variance=doubt))
 
-        return Blocks(make, data.count(x), 24 * int(moments.table[-1, 1]), 1 << 14)
+        return Blocks(make, data.count(x), 24 * math.prod(predictor.network.output_shape), 1 << 14)
+
+    def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        mean, doubt = self._moments(x)
+        half = randomness.normal(mean[0], randomness.seeded(0, mean.device), _PAIRS)
+        noise = torch.cat([half, -half]) / half.square().mean(0).sqrt()
+        return mean + doubt.sqrt() * noise[:, None], self.levels.expand(len(noise), -1)
+
+    def _moments(self, x: Inputs) -> Tensor:
+        """The outputs' means and variances, ``(2, N, O)``."""
+        moments = Moments(self.predictor.network, "pbp")
+        found = moments.forward(moments.weights(self.q.mean, self.q.variance), x)
+        self.predictor.require_finite(found)
+        return found.to(self.levels.device)
 
 
 # The paper's prior for both precisions has this shape and rate, on standardised data.
 _GAMMA = 6.0
+_PASSES = 40
+# A trial of a temperature takes in about so many rows, at most.
+_TRIAL_ROWS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +77,15 @@ class PBP(Method):
     Independent normal weights take in one row at a time. Moments go forward to give the row's
     ``Z = N(y | mean, variance + noise)``, and each weight then moves by ``m += v dlogZ/dm`` and
     ``v -= v**2 ((dlogZ/dm)**2 - 2 dlogZ/dv)``. The precisions of the noise and of the prior have
-    Gamma posteriors, and the prior's factors are refined after each of the `epochs` passes.
+    Gamma posteriors, and the prior's factors are refined after each pass.
+
+    Filtering is too sure too soon to find a function with sharp bends. So the means start from
+    ordinary training, and the standard deviations at a share of the prior's.
+
+    Args:
+        epochs: Passes over the rows. By default 40, and fewer beyond 50,000 rows.
+        temperature: That share. By default it is the one that best predicts held-out rows, and 1
+            for a linear model.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(1, 20), torch.nn.ReLU(), torch.nn.Linear(20, 1))
     >>> x = torch.linspace(-2, 2, 100)[:, None]
@@ -72,44 +98,95 @@ class PBP(Method):
     name = "pbp"
     reuses_features = takes_weights = False
     epochs: int | None = None
+    temperature: float | None = None
 
     def takes(self, likelihood: Likelihood) -> bool:
         return is_normal(likelihood)
 
+    def check(self) -> None:
+        Training(temperature=self.temperature).check()
+
     def fit(self, model: Model, run: Run) -> Propagated:
-        moments, size, data = Moments(model.network, "pbp"), model.network.size, model.data.whole()
-        y = data.y
+        moments = Moments(model.network, "pbp")
         _require_normal(model)
-        start = model.start(1, run.generator)[0]
-        prior, variances = _prior(model, start)
-        weights, sites = _start(model, moments, start[:size], variances, prior, run.generator)
-        noise, units = _noise(model, start[size:])
+        model = replace(model, data=model.data.whole())
+        passes = self.epochs or math.ceil(
+            run.effort * _PASSES * min(1, (5e4 / len(model.data)) ** 0.5)
+        )
+        schedule = Training(samples=1, temperature=self.temperature).schedule(model, run.effort)
+        learner = _Filter(moments, passes, run.generator)
+        annealed = annealing.anneal(learner, model, schedule, run)
+        posterior = annealed.describe(learner.posterior(model, annealed.state, 1))
+        posterior.notes["training"] = f"{passes:,} passes of assumed-density filtering"
+        return posterior
+
+
+@dataclass(frozen=True)
+class _State:
+    """The state that filtering starts from, and what it last found."""
+
+    centre: Tensor
+    q: VariationalNormal
+    levels: Tensor
+
+
+@dataclass(frozen=True)
+class _Filter:
+    """Each stage filters afresh, from means at the warm start."""
+
+    moments: Moments
+    passes: int
+    generator: torch.Generator
+
+    def start(self, model: Model) -> _State:
+        return _point(model, starts.initial(model, 1, self.generator)[0])
+
+    def train(self, state: _State, stage: Stage) -> _State:
+        model = stage.model
+        if stage.role != "first":
+            return self._filtered(state.centre, stage)
+        if model.pretrained or annealing.is_linear(model):
+            return state
+        objective = stage.tempered(training.optimisable(model))
+        centre, gradient = state.centre, training.of_joint(objective)
+        return _point(model, stage.ascend(gradient, centre, rates_for(model, centre), len(centre)))
+
+    def posterior(self, model: Model, state: _State, draws: int) -> Propagated:
+        return Propagated(predictor=model.predictor, q=state.q, levels=state.levels)
+
+    def _filtered(self, centre: Tensor, stage: Stage) -> _State:
+        model, moments, size = stage.model, self.moments, stage.model.network.size
+        rows, generator = model.data.whole(), self.generator
+        prior, variances = _prior(model, centre)
+        weights, sites = _start(model, moments, centre[:size], variances, prior, stage.temperature)
+        noise, units = _noise(model, centre[size:])
         arrays = (
             moments.table,
             weights,
             moments.tape(),
-            moments.rows(data.x),
-            moments.rows(y),
+            moments.rows(rows.x),
+            moments.rows(rows.y),
         )
-        epochs = self.epochs or math.ceil(run.effort * 40 * min(1, (5e4 / len(y)) ** 0.5))
-        with run.progress("Filtering", epochs * len(y)) as advance:
-            for _ in resuming(range(epochs), weights, sites, prior, noise, run.generator):
-                order = torch.randperm(len(y), generator=run.generator, device=y.device).cpu()
-                for rows in order.split(1 + 10**7 // size):
-                    filtering.absorb(*arrays, rows.numpy(), noise, units)
-                    advance(len(rows))
-                if prior[0] < math.inf:
-                    filtering.refine_prior(weights, sites, prior, variances)
-        mean, variance = torch.from_numpy(weights[:, :size]).to(start)
+        passes = self.passes
+        if stage.role == "trial":
+            passes = min(passes, math.ceil(_TRIAL_ROWS / len(rows)))
+        for _ in resuming(range(passes), weights, sites, prior, noise, generator):
+            order = torch.randperm(len(rows), generator=generator, device=rows.y.device).cpu()
+            filtering.absorb(*arrays, order.numpy(), noise, units)
+            if prior[0] < math.inf:
+                filtering.refine_prior(weights, sites, prior, variances)
+        stage.advance(stage.plan.steps)
+        mean, variance = torch.from_numpy(weights[:, :size]).to(centre)
         if not (mean.isfinite().all() and variance.isfinite().all()):
             raise NumericalError("pbp left the finite numbers. Check that X and y are not huge.")
         learned = [0.5 * math.log(filtering.expected_variance(g)) for g in noise if g[0] < math.inf]
-        return Propagated(
-            predictor=model.predictor,
-            q=VariationalNormal(mean, variance.sqrt()),
-            levels=start.new_tensor([learned], dtype=torch.float64),
-            notes={"training": f"{epochs:,} passes of assumed-density filtering"},
-        )
+        levels = centre.new_tensor([learned], dtype=torch.float64)
+        return _State(centre, VariationalNormal(mean, variance.sqrt()), levels)
+
+
+def _point(model: Model, centre: Tensor) -> _State:
+    weights, h = centre.tensor_split([model.network.size])
+    return _State(centre, VariationalNormal(weights, torch.zeros_like(weights)), h[None].double())
 
 
 def _require_normal(model: Model) -> None:
@@ -145,20 +222,16 @@ def _start(
     given: Tensor,
     variances: np.ndarray,
     prior: np.ndarray,
-    generator: torch.Generator,
+    temperature: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weights' moments, and the prior's sites, before any row."""
     variance = torch.from_numpy(variances * filtering.expected_variance(prior))
     sites = np.zeros((len(variances), 4))
     sites[:, 0] = 1 / variance
-    if model.pretrained:
-        narrow = 1e-3 * magnitudes(model, given).square().cpu()
-        return moments.weights(given, variance.minimum(narrow)), sites
-    # Random means make the hidden units differ.
-    mean = randomness.normal(given, generator).cpu() * variance.sqrt() / 2
-    mean *= len(moments.table) > 1
-    sites[:, 1] = mean / variance
-    return moments.weights(mean, variance), sites
+    if annealing.is_linear(model) and not model.pretrained:
+        return moments.weights(torch.zeros_like(given), variance * temperature**2), sites
+    sites[:, 1] = given.cpu() / variance
+    return moments.weights(given, variance * temperature**2), sites
 
 
 def _noise(model: Model, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -168,6 +241,6 @@ def _noise(model: Model, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
     )
     assert isinstance(unit, LocationScale)
     # A trained network's residuals say how large the noise is.
-    guesses = (2 * levels * model.pretrained).exp().tolist()
+    guesses = (2 * levels * (model.pretrained or not annealing.is_linear(model))).exp().tolist()
     gammas = [(_GAMMA, _GAMMA * guess) for guess in guesses] or [(math.inf, 1.0)]
     return np.array(gammas), unit.variance.flatten().cpu().numpy()

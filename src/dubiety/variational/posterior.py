@@ -2,23 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.inference.posterior import Posterior
-from dubiety.model.distributions.observation import Observation
 from dubiety.model.joint import Model
 from dubiety.model.predictive import Blocks
-from dubiety.runtime import budget, randomness
-from dubiety.variational import loop
+from dubiety.runtime import budget, randomness, storage
 from dubiety.variational.normal import VariationalNormal
-from dubiety.variational.schedule import TrainingPlan, stacks_cheaply
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -29,30 +25,28 @@ class Parametric(Posterior):
     # Which draws a prediction mixes depends on both of these, so a saved file holds them.
     seed: int = 0
     stack_weights: int = 1 << 18  # draws are made in pairs, about so many weights' worth at once
+    kept: list[Tensor] | None = field(default=None, metadata=storage.UNSAVED)  # for one prediction
 
     @staticmethod
     def draws_for(model: Model) -> int:
         """How many draws a prediction should mix."""
-        if not stacks_cheaply(model):
+        if not model.network.is_compiled:
             return 64
         return 2 * min(1024, max(32, int(5e5 / model.network.size**0.5) // 100))
 
     def _blocks(self, x: Inputs) -> Blocks:
-        predictor, draws = self.predictor, len(self.levels)
-        network = predictor.network
-
-        def stacks() -> Iterator[Tensor]:
-            return self._stacks(draws, randomness.seeded(self.seed, network.device))
-
+        network, draws = self.predictor.network, len(self.levels)
         small = draws * network.size * network.dtype.itemsize <= budget.CACHE_BYTES
-        kept = list(stacks()) if small else None
+        return replace(self, kept=list(self._mixed()) if small else None)._mixture(x, draws)
 
-        def make(rows: slice) -> Observation:
-            forward = network.at(data.take(x, rows))
-            return predictor.given(torch.cat([*map(forward, kept or stacks())]), self.levels)
+    def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        forward = self.predictor.network.at(x)
+        return torch.cat([*map(forward, self.kept or self._mixed())]), self.levels
 
-        row_bytes = 8 * draws * math.prod(network.output_shape)
-        return Blocks(make, data.count(x), row_bytes, network.rows_forward)
+    def _mixed(self) -> Iterator[Tensor]:
+        """The weights that a prediction mixes."""
+        generator = randomness.seeded(self.seed, self.predictor.network.device)
+        return self._stacks(len(self.levels), generator)
 
     def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
         network = self.predictor.network
@@ -79,28 +73,19 @@ class Variational(Parametric):
     q: VariationalNormal
 
     @classmethod
-    def of(
-        cls,
-        model: Model,
-        solution: loop.Solution,
-        schedule: TrainingPlan,
-        generator: torch.Generator,
-        notes: dict[str, str],
-    ) -> Self:
-        """The posterior that the loop found, with its bound."""
-        size, q = model.network.size, solution.q
-        elbo, divergence = loop.bound(model, solution, generator)
+    def of(cls, model: Model, q: VariationalNormal, draws: int) -> Self:
+        """The posterior for `q` over whole states, whose predictions mix so many `draws`."""
+        size = model.network.size
+        spread = randomness.normal(q.mean[size:], randomness.seeded(1, q.mean.device), draws)
+        levels = q.mean[size:] + q.variance[size:].sqrt() * spread
+        return cls(predictor=model.predictor, q=q.first(size), levels=levels)
+
+    def with_bound(self, elbo: float, divergence: float) -> Self:
+        """A copy that reports the bound, given it and the weights' divergence in nats."""
         bits = {"weights": divergence / math.log(2), "data": (-elbo - divergence) / math.log(2)}
-        spread = randomness.normal(q.mean[size:], generator, cls.draws_for(model))
         lengths = ", ".join(f"{length:,.0f} bits for the {part}" for part, length in bits.items())
-        notes = notes | schedule.notes() | {"elbo": f"{elbo:,.2f}", "description": lengths}
-        return cls(
-            predictor=model.predictor,
-            q=q.first(size),
-            levels=q.mean[size:] + q.variance[size:].sqrt() * spread,
-            notes=notes,
-            results={"elbo": elbo, "description_length": bits},
-        )
+        notes = self.notes | {"elbo": f"{elbo:,.2f}", "description": lengths}
+        return replace(self, notes=notes, results={"elbo": elbo, "description_length": bits})
 
     @property
     def description_length(self) -> dict[str, float]:

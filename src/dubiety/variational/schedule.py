@@ -1,44 +1,26 @@
-"""What the variational methods choose for themselves: length, draws, step sizes, temperature."""
+"""What the variational methods choose for themselves: length, draws and step sizes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from dubiety.errors import require_count, require_positive
 from dubiety.inference import training
+from dubiety.inference.posterior import Posterior
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Continuous, Likelihood
-from dubiety.variational.objectives import Tempered, Tilted
+from dubiety.runtime.progress import Advance
+from dubiety.variational.objectives import Tempered
 
-# Each independent source of noise costs up to half a nat of fit, so many of them drown the data.
-# Tempering holds their cost to that of so many sources for each row or, where the means are free
-# to make room for the noise, of so many in all.
-_SOURCES_PER_ROW, _SOURCES = 0.2, 10_000
-# So few rows cannot pay for a path through a network with so many weights for each of them, and
-# the plain bound prefers a constant. Too cold, and a network threads them all and finds no noise.
-_FEW_ROWS, _MANY_WEIGHTS, _COLDEST_FOR_NOISE = 250, 5, 0.35
+State = TypeVar("State")
+Role = Literal["first", "trial", "last"]
 
-
-def stacks_cheaply(model: Model) -> bool:
-    """Whether several draws cost little more than one."""
-    return model.network.path == "dense kernel"
-
-
-def noise_allowance(model: Model, sources: int) -> float:
-    """The share of the noise of so many independent `sources` that a fitted network can bear."""
-    return min(1, _SOURCES_PER_ROW * len(model.data) / sources)
-
-
-def temperature_for(model: Model) -> float:
-    """The weight of the divergence from the prior."""
-    rows, size = len(model.data), model.network.size
-    if model.pretrained:
-        return noise_allowance(model, size)
-    coldest = _COLDEST_FOR_NOISE if isinstance(model.likelihood, Continuous) else 0
-    if_few = max(rows / _FEW_ROWS, _MANY_WEIGHTS * rows / size, coldest)
-    return min(1, if_few, max(noise_allowance(model, size), _SOURCES / size))
+# The first stage is checked this many times, and has converged when it stops gaining so many nats
+# on a row.
+_CHECKS, _TOLERANCE = 15, 0.002
 
 
 def magnitudes(model: Model, state: Tensor) -> Tensor:
@@ -50,67 +32,106 @@ def magnitudes(model: Model, state: Tensor) -> Tensor:
     return sizes
 
 
+def rates_for(model: Model, state: Tensor) -> Tensor:
+    """Step sizes for a state's entries. Trained weights move gently, the more so if many."""
+    rates, size = training.rates_for(model, state[None]), model.network.size
+    if model.pretrained:
+        gentle = 2e-3 * min(1, 0.2 * len(model.data) / size) * magnitudes(model, state)
+        rates[:size] = rates.minimum(gentle)[:size]
+    return rates
+
+
 @dataclass(frozen=True)
-class TrainingPlan:
-    """One run of training. A positive `alpha` tilts its data term."""
+class Schedule:
+    """A whole run. Its `temperature` is `None` if that is to be chosen."""
 
     plan: training.Plan
     draws: int  # in each step
+    temperature: float | None
+    stops_early: bool
+
+    def part(self, share: float) -> "Schedule":
+        steps = max(1, round(share * self.plan.steps))
+        return replace(self, plan=replace(self.plan, steps=steps))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of a run, at one temperature, whose step sizes fall to zero."""
+
+    model: Model
     temperature: float
-    steady_steps: int  # for which the prior keeps its first scales, and the noise is level
-    alpha: float = 0.0
+    schedule: Schedule
+    generator: torch.Generator
+    advance: Advance
+    role: Role
+    taken: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(steps=0))
 
-    @classmethod
-    def for_model(
-        cls,
-        model: Model,
-        effort: float,
-        epochs: int | None,
-        batch_size: int | None,
-        samples: int | None = None,
-        temperature: float | None = None,
-    ) -> "TrainingPlan":
-        """The user's choices, completed."""
-        size, cheap = model.network.size, stacks_cheaply(model)
-        if batch_size is None and (len(model.data) <= 256 or (cheap and len(model.data) < 10_000)):
-            batch_size = 256  # such a step's time is nearly all overhead
-        if model.pretrained:
-            plan = training.Plan.for_model(model, effort / 8, epochs, batch_size, 8000)
-        else:  # scales settle more slowly than a mode does
-            plan = training.Plan.for_model(model, effort, epochs, batch_size, 1500)
-        draws = 2 * min(4, math.ceil(4e5 / (size * plan.batch_size))) if cheap else 1
-        steady = 0 if model.pretrained else plan.steps // 5
-        return cls(plan, samples or draws, temperature or temperature_for(model), steady)
+    @property
+    def plan(self) -> training.Plan:
+        return self.schedule.plan
 
-    def rates(self, model: Model, state: Tensor) -> Tensor:
-        """Step sizes for a state's entries. Trained weights move gently, the more so if many."""
-        rates, size = training.rates_for(model, state[None]), model.network.size
-        if model.pretrained:
-            gentle = 2e-3 * noise_allowance(model, size) * magnitudes(model, state)
-            rates[:size] = rates.minimum(gentle)[:size]
-        return rates
+    @property
+    def is_warm_start(self) -> bool:
+        """Whether the weights are still random, so that prior scales and noise must hold still."""
+        return self.role == "first" and not self.model.pretrained
 
-    def objective(self, model: Model, *, early: bool = False) -> Model:
-        """`model` with the data term that is climbed; in the steady steps if `early`."""
-        # On few rows, the prior would flatten a network before it had learned anything.
-        temperature = self.temperature * (min(1, len(model.data) / _FEW_ROWS) if early else 1)
-        likelihood: Likelihood = model.likelihood
-        if self.alpha:
-            likelihood = Tilted(likelihood, self.alpha)
-        return model.using(likelihood=Tempered(likelihood, temperature))
+    def tempered(self, model: Model) -> Model:
+        return model.using(likelihood=Tempered(model.likelihood, self.temperature))
 
-    def notes(self) -> dict[str, str]:
-        notes = {"training": str(self.plan)}
-        if self.temperature != 1:
-            notes["temperature"] = (
-                f"{self.temperature:.2g}, the weight of the prior against the data"
-            )
-        return notes
+    def ascend(
+        self,
+        gradient: training.Gradient,
+        start: Tensor,
+        rule: Tensor | training.Rule,
+        width: int,
+        memory: Any = None,
+        *,
+        statistics: bool = True,
+    ) -> Tensor:
+        """`training.ascend`, for a position whose first `width` entries are a state.
+
+        Without `statistics`, BatchNorm keeps those that it has.
+        """
+        model, plan = self.model, self.plan
+
+        def counted(position: Tensor, batch: Any, step: int) -> Tensor:
+            self.taken.steps = step + 1
+            return gradient(position, batch, step)
+
+        until = self._plateau(width) if self.is_warm_start and self.schedule.stops_early else None
+        model = model if statistics else replace(model, pretrained=True)
+        memory = (memory, self.taken)
+        return training.ascend(
+            model, counted, start[None], rule, plan, self.generator, self.advance, memory, until
+        )[0]
+
+    def _plateau(self, width: int) -> training.Plateau:
+        model = training.optimisable(self.model)
+        rows, size = model.data.spread(2 * self.plan.batch_size), model.network.size
+
+        def score(position: Tensor) -> float:
+            f = model.network.forward_all(position[:, :size], rows.x)
+            fit = model.log_likelihood(f, position[:, size:width], rows)
+            return model.data.ranks.first(float(fit) / model.total_weight)
+
+        return training.Plateau(score, max(20, self.plan.steps // _CHECKS), _TOLERANCE)
+
+
+class Learner(Protocol[State]):
+    """A method that can go on training at another temperature, and on other rows."""
+
+    def start(self, model: Model) -> State: ...
+
+    def train(self, state: State, stage: Stage) -> State:
+        """A new state; `state` is left as it was."""
+
+    def posterior(self, model: Model, state: State, draws: int) -> Posterior: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """The options that the methods with a normal family share. `VI` describes them."""
+    """The options that the methods trained by gradients share."""
 
     epochs: int | None = None
     batch_size: int | None = None
@@ -123,6 +144,16 @@ class Training:
         if self.temperature is not None:
             require_positive("temperature", self.temperature)
 
-    def schedule(self, model: Model, effort: float) -> TrainingPlan:
-        options = (self.epochs, self.batch_size, self.samples, self.temperature)
-        return TrainingPlan.for_model(model, effort, *options)
+    def schedule(self, model: Model, effort: float) -> Schedule:
+        """The user's choices, completed."""
+        rows, compiled, batch_size = len(model.data), model.network.is_compiled, self.batch_size
+        if batch_size is None and (rows <= 256 or (compiled and rows < 10_000)):
+            batch_size = 256  # such a step's time is nearly all overhead
+        if model.pretrained:
+            effort, least = effort / 8, 8000
+        else:  # scales settle more slowly than a mode does
+            least = 5000 if compiled else 1500
+        plan = training.Plan.for_model(model, effort, self.epochs, batch_size, least)
+        pairs = min(4, math.ceil(4e5 / (model.network.size * plan.batch_size)))
+        draws = self.samples or (2 * pairs if compiled else 1)
+        return Schedule(plan, draws, self.temperature, stops_early=self.epochs is None)
