@@ -14,7 +14,7 @@ from torch.nn import functional
 from dubiety.data import count, take
 
 CACHE = Path.home() / ".cache" / "dubiety-benchmarks"
-BATCH, _TOKENS, _LETTERS = 32, 20, 48
+_BATCH, _TOKENS, _LETTERS = 32, 20, 48
 
 Pair = tuple[Any, Tensor]
 
@@ -40,10 +40,10 @@ def logits(net: nn.Module, x: Any) -> Tensor:
     return net(x).movedim(1, -1) if isinstance(net, UNet) else net(x)
 
 
-def epoch(net: nn.Module, rows: Pair, adam: torch.optim.Optimizer) -> None:
+def epoch(net: nn.Module, rows: Pair, adam: torch.optim.Optimizer, size: int = _BATCH) -> None:
     x, y = rows
     net.train()
-    for batch in torch.randperm(count(x)).split(BATCH):
+    for batch in torch.randperm(count(x)).split(size):
         adam.zero_grad()
         f = logits(net, take(x, batch))
         functional.cross_entropy(f.flatten(0, -2), y[batch].flatten()).backward()
@@ -172,7 +172,7 @@ def _text(data: Path, name: str) -> Task:
 
     source, layers, rate, epochs = {
         "distilbert": ("distilbert/distilbert-base-uncased", {"n_layers": 2}, 5e-5, (2, 5)),
-        "lora": ("sentence-transformers/all-MiniLM-L6-v2", {"num_hidden_layers": 3}, 3e-3, (3, 9)),
+        "lora": ("sentence-transformers/all-MiniLM-L6-v2", {"num_hidden_layers": 3}, 3e-3, (7, 18)),
     }[name]
 
     def build() -> nn.Module:
