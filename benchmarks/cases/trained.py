@@ -85,7 +85,8 @@ class Trial:
     def figures(self, most: int | None) -> list[object]:
         rows, task = self.rows(most), self.task
         fit = partial(dubiety.fit, self.net, rows, "categorical", pretrained=True)
-        (default, fitting), validated = timed(fit), fit(validation=task.validation)
+        validated = fit(validation=task.validation)  # first, so that no compiler is timed
+        default, fitting = timed(fit)
 
         def predict() -> tuple[dubiety.Predictive, Tensor]:
             p = default.predict(task.test[0])

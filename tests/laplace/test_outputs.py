@@ -127,3 +127,15 @@ def test_binned_units_give_the_same_evidence(monkeypatch):
         found.append(dubiety.fit(net, (x, y), "categorical", method=method, pretrained=True))
     assert 0 < abs(found[0].log_evidence - found[1].log_evidence) < 0.02
     torch.testing.assert_close(*(f.predict(x).probs for f in found), rtol=1e-2, atol=1e-5)
+
+
+def test_validation_calibrates_each_of_many_labels():
+    """A row's labels are wrong together, which a joint score would explain by a huge spread."""
+    x, net = torch.randn(150, 200, 2), nn.Linear(2, 2)
+    net.weight.data, net.bias.data = torch.tensor([[0.0, 0], [4, 0]]), torch.zeros(2)
+    y = (x[..., 0] + torch.randn(150, 1) + 0.1 * torch.randn(150, 200) > 0).long()
+    held = (x[50:], y[50:])
+    posterior = dubiety.fit(net, (x[:50], y[:50]), "categorical", pretrained=True, validation=held)
+    loss = -posterior.predict(x[50:]).probs.gather(2, y[50:, :, None]).log().sum() / 100
+    assert float(loss) == pytest.approx(posterior.validation_loss["posterior"], rel=1e-3)
+    assert loss < 1.001 * posterior.validation_loss["scaled"]

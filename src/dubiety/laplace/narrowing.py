@@ -7,15 +7,19 @@ misclassifies rows that the posterior does not. The spread is cut until that sto
 
 import math
 from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 from scipy import optimize
+from torch import Tensor
 
-from dubiety.inference.calibration import Calibration
-from dubiety.laplace.posterior import Linearised
+from dubiety.inference.calibration import Calibration, Unseen
 from dubiety.model.distributions.observation import PADDING, Choices
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods.base import weighted
+from dubiety.model.likelihoods.base import Likelihood, weighted
+
+if TYPE_CHECKING:
+    from dubiety.laplace.posterior import Linearised
 
 # The log-loss of a label may rise by this share, or by so many nats if that is more.
 _SHARE, _NATS = 0.01, 0.001
@@ -23,28 +27,41 @@ _SHARE, _NATS = 0.01, 0.001
 _ROWS, _OUTPUTS, _WORK = 512, 1 << 17, 6e8
 
 
-def narrowed(posterior: Linearised, model: Model) -> Linearised:
+class ByLabel(Unseen):
+    """Draws of class probabilities, which are mixed for each of a row's labels in turn.
+
+    A few draws cannot estimate the joint probability of many labels: it is that of the best one.
+    """
+
+    def score(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
+        f = self.centre.lerp(self.f, spread) / temperature
+        each = likelihood.given(f, self.h).log_prob(self.rows.y).logsumexp(0) - math.log(len(f))
+        return weighted(each[None], self.rows.weight).sum(dtype=torch.float64)
+
+
+def predicts_classes(posterior: "Linearised") -> bool:
+    """Also true of a function of the user's own that gives classes."""
+    h, predictor = posterior.hyperparameters[None], posterior.predictor
+    f = h.new_ones(1, 1, math.prod(predictor.network.output_shape))
+    return isinstance(predictor.likelihood.given(f, h), Choices)
+
+
+def narrowed(posterior: "Linearised", model: Model) -> "Linearised":
     """`posterior`, calibrated on the `model`'s training rows if it predicts classes."""
-    likelihood, network = model.likelihood, model.network
-    outputs = math.prod(network.output_shape)
-    count = min(_ROWS, _OUTPUTS // outputs, max(64, int(_WORK / (network.size * outputs))))
-    one = torch.ones(1, 1, outputs, dtype=network.dtype, device=network.device)
-    if not isinstance(likelihood.given(one, posterior.hyperparameters[None]), Choices):
+    if not predicts_classes(posterior):
         return posterior
+    outputs = math.prod(model.network.output_shape)
+    count = min(_ROWS, _OUTPUTS // outputs, max(64, int(_WORK / (model.network.size * outputs))))
     parts = posterior.unseen(model.data.spread(max(4, count)))
     labels = sum(weighted((p.rows.y != PADDING)[None].to(p.f), p.rows.weight).sum() for p in parts)
 
     @cache
     def loss(spread: float) -> float:
-        total = 0.0
-        for part in parts:
-            f = part.centre.lerp(part.f, spread) if spread else part.centre[None]
-            each = likelihood.given(f, part.h[: len(f)]).log_prob(part.rows.y)
-            each = each.logsumexp(0, keepdim=True) - math.log(len(f))
-            total -= float(weighted(each, part.rows.weight).sum(dtype=torch.float64))
-        return total / max(float(labels), 1e-9)
+        total = sum(float(part.score(model.likelihood, spread, 1.0, 1.0)) for part in parts)
+        return -total / max(float(labels), 1e-9)
 
-    limit = max((at_mode := loss(0)) * (1 + _SHARE), at_mode + _NATS)
+    at_mode = loss(0)
+    limit = at_mode + max(_SHARE * at_mode, _NATS)
     if loss(1) <= limit:
         return posterior
 
