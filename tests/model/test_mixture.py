@@ -137,3 +137,12 @@ def test_what_the_repeats_show():
         500,
     ]
     assert grid_step((1e4 * noise).round()) == 1
+
+
+def test_the_prior_has_its_slope_and_integrates_to_one():
+    likelihood, axis = made("plain", 1, 1)[0], torch.linspace(-14, 8, 441).double()
+    h = torch.cartesian_prod(axis, axis)
+    assert likelihood.log_prior(h).exp().sum() * 0.05**2 == pytest.approx(1, abs=1e-4)
+    torch.testing.assert_close(
+        likelihood.prior_gradient(h), differentiate(likelihood.log_prior, h)[0]
+    )

@@ -11,7 +11,7 @@ from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.inference import holdout, starts, training
 from dubiety.model.build import build_model
-from dubiety.model.likelihoods import Gaussian
+from dubiety.model.likelihoods import Heteroscedastic
 from dubiety.model.priors import Hierarchical
 from dubiety.runtime import budget, randomness
 
@@ -36,17 +36,21 @@ def dense_network(widths: Sequence[int], activation: str, seed: int = 0) -> nn.S
 
 
 def cross_fitted(x: Tensor, y: Tensor, seed: int) -> Tensor:
-    """A rough prediction ``(N,)`` of each row's `y`, by a small network that has not seen it."""
-    generator, found = randomness.seeded(seed), torch.empty_like(y)
-    network = dense_network([x.shape[1], 24, 24, 1], "silu", seed)
+    """Each row's rough location and log noise ``(N, 2)``, by a network that has not seen it."""
+    generator, found = randomness.seeded(seed), y.new_empty(len(y), 2)
+    network = dense_network([x.shape[1], 24, 24, 2], "silu", seed)
     with torch.inference_mode(False), torch.no_grad():
-        model = build_model(network, Data(x, y), Gaussian(), Hierarchical())
-        rows, plan = model.data.sample, training.Plan(min(400, 60 + len(y) // 3), 128)
+        model = build_model(network, Data(x, y), Heteroscedastic(), Hierarchical())
+        rows, plan = model.data.sample, training.Plan(min(500, 80 + len(y) // 3), 128)
         for fold in holdout.folds(len(y), 3, seed):
-            seen = replace(model, data=rows[torch.from_numpy(holdout.others(len(y), fold))])
+            held, kept = torch.from_numpy(fold), torch.from_numpy(holdout.others(len(y), fold))
+            seen = replace(model, data=rows[kept])
+            start = starts.initial(seen, 1, generator)
             state = training.warm_start(
-                seen, starts.initial(seen, 1, generator), plan, generator, lambda _: None
+                seen, start, plan, generator, lambda _: None, varying_noise=True
             )
-            held = torch.from_numpy(fold)
-            found[held] = model.network.forward_all(state, rows[held].x)[0, :, 0].to(y)
+            family = model.likelihood.given(
+                model.network.forward_all(state, rows[held].x), state[:, -1:]
+            )
+            found[held] = torch.cat([family.loc[0], family.scale[0].log()], 1).to(y)  # type: ignore[attr-defined]
     return found

@@ -1,7 +1,7 @@
 """Choosing the likelihood that suits a numeric target.
 
-A quick network ranks the rows by their target, each from rows other than itself. Along that one
-index every candidate likelihood is a model of a few dozen parameters, and they are compared by the
+A quick network ranks the rows by their target and its noise, each from other rows. Along those two
+indices each candidate likelihood is a model of a few dozen parameters. They are compared by the
 Bayesian information criterion. The winner keeps its humps, as the start of the real fit.
 """
 
@@ -19,26 +19,29 @@ from torch import Tensor
 from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.model.distributions import mixture
-from dubiety.model.distributions.support import Support
+from dubiety.model.distributions.support import Support, grid_step
 from dubiety.model.distributions.transform import Transform
-from dubiety.model.likelihoods import Likelihood, NegativeBinomial, StudentT
-from dubiety.model.likelihoods.mixture import Mixture
+from dubiety.model.likelihoods import Likelihood, NegativeBinomial, Ordinal, StudentT
+from dubiety.model.likelihoods.mixture import FIRST_TAIL, Mixture
 from dubiety.model.likelihoods.separate import Separate
 
-# Gives each row's place in the order of the targets, from inputs and normal scores of them.
+# Gives each row's location and log noise ``(N, 2)``, from inputs and the targets' normal scores.
 Ranker = Callable[[Tensor, Tensor], Tensor]
 
 SIMPLEST = StudentT(heteroscedastic=True)
 _ROWS, _FEWEST_ROWS = 4000, 20
+_MOST_LEVELS, _LEAST_REPEATS = 30, 4
 _POWERS = (0.5, 0.25, 0.0)
 # Where several humps start: the residuals' quantiles, and their shares.
 _STARTS = (((0.5, 0.12, 0.88), (0.4, 0.3, 0.3)), ((0.5, 0.004, 0.996), (0.9, 0.05, 0.05)))
-# Limits that quantities often have. One counts if the rows would else have put so many beyond it.
-_LOWER, _UPPER, _MISSED = (-1.0, 0.0, 1.0), (0.0, 1.0, 100.0), 3.0
+# A limit that quantities often have counts if the rows would else have put so many beyond it.
+_MISSED = 3.0
 
 
 def choose(rows: Data, rank: Ranker, seed: int) -> Likelihood:
     """The likelihood for `rows`, whose targets are in float64."""
+    if rows.exposure is rows.censored is None and _has_uneven_levels(rows.y):
+        return Ordinal()
     parts = [_for_target(replace(rows, y=y), rank, seed) for y in rows.y.view(len(rows), -1).T]
     if rows.exposure is rows.censored is None and all(map(_is_simplest, parts)):
         return SIMPLEST  # the same model, which more methods can solve exactly
@@ -53,6 +56,8 @@ def describe(likelihood: Likelihood) -> str:
     """What `choose` found, for the summary."""
     if likelihood == NegativeBinomial():
         return "counts, with a negative binomial's spread"
+    if likelihood == Ordinal():
+        return "a few values, unevenly spaced"
     return "one hump" if likelihood == SIMPLEST else repr(likelihood)
 
 
@@ -77,6 +82,15 @@ def _for_target(rows: Data, rank: Ranker, seed: int) -> Likelihood:
     if target.is_counts and rows.censored is None:
         found.append(trials.counts())
     return max(found, key=_Trial.criterion).likelihood
+
+
+def _has_uneven_levels(y: Tensor) -> bool:
+    """Whether one target takes only a few values, each of them often, that fill no grid."""
+    values, counts = y.unique(return_counts=True)
+    if y[0].numel() > 1 or not 2 < len(values) <= _MOST_LEVELS or counts.min() < _LEAST_REPEATS:
+        return False
+    step = grid_step(y.numpy())
+    return not step or float(values[-1] - values[0]) > 1.5 * step * len(values)
 
 
 def _is_simplest(likelihood: Likelihood) -> bool:
@@ -251,10 +265,11 @@ class _Trials:
         """Only the location is a curve. The scale and the logits are straight in the index."""
         count, atoms = len(likelihood.locs), len(likelihood.support.atoms)
         units = torch.zeros_like(start)
-        units[:, 0], units[1:3, 1], units[:2, 2 : 2 + atoms] = scale, 1, 2
+        units[:, 0], units[1:4, 1], units[:3, 2 : 2 + atoms] = scale, 1, 2
         if count > 1:
             units[0, 3 + atoms : 2 + atoms + count], units[:2, 1 - count :] = 2 * scale, 2
-        h = torch.tensor([[0.0] * count + [-1.2]], dtype=torch.float64)
+            units[2, 3 + atoms : 2 + atoms + count] = scale  # the humps part as the noise grows
+        h = torch.tensor([[0.0] * count + [FIRST_TAIL]], dtype=torch.float64)
         trial = self._optimised(likelihood, y, start, units, h)
         f, constant = trial.f, trial.f[0].mean(0)
         own = constant[2 + atoms :].view(3, -1) if count > 1 else torch.zeros(3, 1).double()
@@ -329,18 +344,11 @@ class _Trials:
 
     @cached_property
     def _basis(self) -> Tensor:
-        """Orthogonal columns: a constant, a line in the index, and then bends at its quantiles."""
-        index = _normal_scores(self.index)
-        knots = np.quantile(
-            index.numpy(), np.linspace(0, 1, min(12, max(3, len(index) // 60)))[1:-1]
-        )
-        columns = [
-            torch.ones_like(index),
-            index,
-            index.square(),
-            self.index.double(),
-            *((index - k).clamp(min=0) for k in knots),
-        ]
+        """Orthogonal columns: a constant, a line in each index, then curves in the first."""
+        index, noise = (_normal_scores(column) for column in self.index.T)
+        levels = np.linspace(0, 1, min(12, max(3, len(index) // 60)))[1:-1]
+        bends = [(index - knot).clamp(min=0) for knot in np.quantile(index.numpy(), levels)]
+        columns = [torch.ones_like(index), index, noise, index.square(), self.index[:, 0], *bends]
         q, r = torch.linalg.qr(torch.stack(columns, 1))
         return q * r.diagonal().where(r.diagonal().abs() > 1e-6, 0).sign() * math.sqrt(len(index))
 
@@ -355,12 +363,15 @@ def _with_plain_bounds(target: _Target, trial: _Trial, rows: int) -> Support:
     def is_possible(value: float) -> bool:
         return not support.step or abs(math.remainder(value - support.origin, support.step)) < 1e-9
 
-    lower = [limit for limit in _LOWER if limit <= target.least and is_possible(limit)]
-    upper = [limit for limit in _UPPER if limit >= target.most and is_possible(limit)]
-    if lower and rows * up_to(lower[-1] - (support.step / 2 or 1e-300)) > _MISSED:
-        support = replace(support, low=max(support.low, lower[-1]))
-    if upper and rows * (1 - up_to(upper[0])) > _MISSED:
-        support = replace(support, high=min(support.high, upper[0]))
+    passed = 0.0  # 1 is judged by what lies between it and 0
+    for limit in (0.0, 1.0) if target.least >= 0 else (-1.0,):
+        if support.low < limit <= target.least and is_possible(limit):
+            beyond = rows * up_to(limit - (support.step / 2 or 1e-300))
+            if beyond - passed > _MISSED:
+                support, passed = replace(support, low=limit), beyond
+    limit = next((v for v in (0.0, 1.0, 100.0) if v >= target.most), math.inf)
+    if limit < support.high and is_possible(limit) and rows * (1 - up_to(limit)) > _MISSED:
+        support = replace(support, high=limit)
     return support
 
 

@@ -17,8 +17,11 @@ from dubiety.model.likelihoods import compiled, compiled_mixture
 from dubiety.model.likelihoods.base import Likelihood, normal_log_prior
 from dubiety.runtime.jit import compilable
 
-# Normal priors, as (mean, standard deviation): of each change in a log scale, and of the tail.
-_LEVEL_PRIOR, _TAIL_PRIOR = (0.0, 2.0), (-1.2, 1.0)
+# The prior of a change in a log scale is normal, with these standard deviations below and above
+# zero. The first scales are a rough fit's, so too large; and an idle component must not swell.
+_NARROWER, _WIDER = 2.0, 0.5
+_TAIL_MEAN, _TAIL_STD = -2.5, 1.5
+FIRST_TAIL = -1.2  # heavy enough that no row rules the first steps
 _LIGHTEST = 0.02  # a tail that is as good as normal, and that single precision can still divide by
 
 
@@ -119,7 +122,7 @@ class Mixture(Likelihood):
 
     def start(self, f: Tensor, y: Tensor) -> Tensor:
         """Each component is at least as wide as the rows' distance from the nearest of them."""
-        h = f.new_tensor([*[0.0] * len(self.locs), _TAIL_PRIOR[0]]).repeat(len(f), 1)
+        h = f.new_tensor([*[0.0] * len(self.locs), FIRST_TAIL]).repeat(len(f), 1)
         loc = self.given(f, h).components.loc
         low, high = y[:, mixture.LOW, None], y[:, mixture.HIGH, None]
         counted = (y[:, mixture.ATOMS :].sum(1) == 0) & (y[:, mixture.LOW] < FAR)
@@ -129,24 +132,24 @@ class Mixture(Likelihood):
         return h
 
     def log_prior(self, h: Tensor) -> Tensor:
-        return normal_log_prior(h[:, :-1], *_LEVEL_PRIOR) + normal_log_prior(
-            h[:, -1:], *_TAIL_PRIOR
+        levels, middle = h[:, :-1], (_NARROWER + _WIDER) / 2
+        even = levels * middle / _NARROWER + levels.clamp(min=0) * (
+            middle / _WIDER - middle / _NARROWER
+        )
+        return normal_log_prior(even, 0, middle) + normal_log_prior(
+            h[:, -1:], _TAIL_MEAN, _TAIL_STD
         )
 
     def prior_gradient(self, h: Tensor) -> Tensor:
-        mean, precision = self._prior.to(h)
-        return (mean - h).mul_(precision)
+        slopes = (h / -(_NARROWER**2)).minimum(h / -(_WIDER**2))
+        slopes[:, -1] = (_TAIL_MEAN - h[:, -1]) / _TAIL_STD**2
+        return slopes
 
     def noise_levels(self, h: Tensor) -> Tensor:
         return h[:, :-1]
 
     def for_warm_start(self) -> Self:
         return replace(self, swing=0.0)
-
-    @cached_property
-    def _prior(self) -> Tensor:
-        pairs = [*[_LEVEL_PRIOR] * len(self.locs), _TAIL_PRIOR]
-        return torch.tensor([[mean, std**-2] for mean, std in pairs], dtype=torch.float64).T
 
     @cached_property
     def _settings(self) -> tuple[np.ndarray, ...]:
