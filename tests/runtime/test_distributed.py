@@ -126,6 +126,7 @@ def results(tmp_path_factory):
 
 
 _LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+_LOOPBACK["PYTHONPATH"] = os.pathsep.join(sys.path)  # which pytest has added `tests` to
 
 
 @pytest.mark.parametrize("case", LAPLACE, ids=str)
