@@ -12,8 +12,10 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from dubiety import BayesianClassifier, BayesianRegressor, plots
+from dubiety import BayesianClassifier, BayesianRegressor
+from dubiety.analysis import inspection, plots
 from dubiety.analysis.cross_validation import MODEL, cross_validate
+from dubiety.analysis.report import breakdown
 from dubiety.analysis.report.page import Report
 from dubiety.analysis.report.verdict import Verdict
 from dubiety.model.distributions.observation import LocationScale
@@ -92,6 +94,46 @@ def test_the_pictures_show_the_figures(evaluation):
         dict(zip(truth, predicted, strict=True)).items()
         <= dict(zip(y, p.mean.numpy(), strict=True)).items()
     )
+
+
+def test_effect_curves_average_to_the_mean_of_a_skewed_target():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"size": rng.normal(size=500), "side": np.arange(500) % 2})
+    model = BayesianRegressor(effort="quick", hidden=8).fit(x, rng.gamma(0.7, np.exp(x["size"])))
+    for weight in (None, np.exp(x["size"])):
+        curve = inspection.effect(model, x, "side", sample_weight=weight).mean[:, 0]
+        means = [np.average(model.predict(x.assign(side=k)), weights=weight) for k in (0, 1)]
+        np.testing.assert_allclose(curve, means, rtol=0.03)
+
+
+def test_relevance_finds_the_telling_columns_of_a_wide_table():
+    x = np.random.default_rng(0).normal(size=(400, 300))
+    model = BayesianRegressor("map", (), "quick", likelihood="gaussian")
+    found = inspection.relevance(model.fit(x, 3 * x[:, 250] + 2 * x[:, 7]), x)
+    assert list(found)[:2] == ["x250", "x7"]
+    assert len(found) <= 128
+
+
+def test_a_rare_class_gets_its_curves():
+    found = evaluated(np.where(Y > 5.5, "rare", "usual"), BayesianClassifier)
+    p, y = found.predictions[MODEL], found.y
+    ours, others = (p.probs[:, 0].numpy()[y == label] for label in ("rare", "usual"))
+    left, right = Figure().subplots(1, 2)
+    area = np.trapezoid(*plots.roc(p, y, left).lines[-1].get_data()[::-1])
+    assert area == pytest.approx((ours[:, None] > others).mean())
+    recall, precision = plots.precision_recall(p, y, right).lines[-1].get_data()
+    assert precision[recall == 1].max() == pytest.approx(
+        len(ours) / (len(ours) + (others >= ours.min()).sum())
+    )
+    assert "Finding the rare class" in page_of(found)
+
+
+def test_a_subgroup_whose_intervals_fail_is_marked(evaluation):
+    plain = (evaluation.rows.X["kind"] == "plain").to_numpy()
+    noise = 3 * np.random.default_rng(0).normal(size=len(plain))
+    noisy = replace(evaluation, rows=replace(evaluation.rows, y=evaluation.y + plain * noise))
+    lines = breakdown.subgroups(noisy, ["kind"], 0.9)["kind"].lines
+    assert {line.name: line.flagged for line in lines} == {"plain": True, LABEL: False}
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

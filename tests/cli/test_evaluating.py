@@ -73,6 +73,13 @@ def test_a_random_walk_is_no_forecast_and_a_steady_effect_is(run):
     assert found["scores"]["latest values"]["rmse"] > 2 * found["scores"]["dubiety"]["rmse"]
 
 
+def test_rows_without_weight_are_neither_scored_nor_grouped(run):
+    patients()
+    write(**pd.read_csv("t.csv").assign(w=lambda table: 1 * (table.index >= 60)))
+    found = run("evaluate" + QUICK + " --folds 2 --ignore patient --weight w")
+    assert found["further_splits"][0]["scored_on"].startswith("120 rows in 20 groups")
+
+
 def test_a_second_table_is_scored_only_on_new_groups(run):
     patients(count=10)
     rng = np.random.default_rng(1)

@@ -7,6 +7,12 @@ from functools import cached_property
 import numpy as np
 from scipy import stats
 
+# One-sided chances of wrongly claiming a gain, and of wrongly finding a fault. A model meets a
+# dozen checks for faults, so each is strict.
+CLAIM, FAULT = 0.025, 0.002
+# With fewer clusters a t-test could show nothing, so it is made as if for these, and is rough.
+FEW_CLUSTERS = 5
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -63,8 +69,7 @@ class Averages:
         error, count = _error(terms), len(terms)
         if self.cluster is not None:
             sums = np.bincount(np.unique(self.cluster, return_inverse=True)[1], terms)
-            # One cluster says nothing of the others, so its rows must be taken as independent.
-            error, count = max(error, _error(sums)), len(sums) if len(sums) > 1 else count
+            error, count = max(error, _error(sums)), max(len(sums), FEW_CLUSTERS)
         if spread is not None:
             error = max(error, _error(self.shares * spread))
         return Estimate(mean, error, max(1, count - 1))

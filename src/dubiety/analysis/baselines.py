@@ -15,7 +15,6 @@ import torch
 from sklearn import ensemble, linear_model
 from sklearn.base import BaseEstimator, clone
 from sklearn.dummy import DummyRegressor
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from dubiety.analysis.observed import Observed
@@ -96,7 +95,8 @@ class Baselines:
     classes: list[Any] | None
 
     def predict(self, name: str, new: np.ndarray, exposure: np.ndarray) -> Predictive:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # The user can do nothing about a baseline that is slow to converge.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             if self.classes is not None:
                 return self._classify(name, new, self.classes)
             return self._regress(name, new, exposure)
@@ -133,7 +133,9 @@ class Baselines:
         train = self.train
         y, exposures = train.y.reshape(-1).astype(float), train.exposures
         censored = np.zeros(len(y), bool) if train.censored is None else train.censored
-        rate = _completed(y / exposures, train.weights, censored)
+        rate = y / exposures
+        if censored.any() and name != BLIND:
+            rate = self._completed(rate, censored)
         unit = float(np.abs(rate).mean()) or 1.0
         weight = train.weights * exposures / (train.weights * exposures).mean()
         model, rows, predicted = self._mean_model(name, rate / unit, weight)
@@ -151,6 +153,19 @@ class Baselines:
         atoms = torch.from_numpy(values)[..., None]
         blocks = Blocks(lambda rows: Atoms(atoms[:, rows]), len(new), 64 * _ATOMS, len(new))
         return Predictive(blocks, train.y.shape[1:], torch.float64)
+
+    def _completed(self, y: np.ndarray, censored: np.ndarray) -> np.ndarray:
+        """`y`, with censored values filled in by a linear model (Buckley and James 1979)."""
+        weight, positive = self.train.weights, y.min() > 0
+        z = np.log(y) if positive else y
+        fitted = np.zeros(len(y))
+        for _ in range(5):
+            atoms = atoms_of(z - fitted, weight, censored)
+            beyond = atoms[::-1].cumsum()[::-1] / np.arange(len(atoms), 0, -1)
+            expected = fitted + beyond[np.searchsorted(atoms, z - fitted).clip(max=len(atoms) - 1)]
+            whole = np.where(censored, np.maximum(z, expected), z)
+            fitted = linear_model.Ridge().fit(self.x, whole, weight / weight.mean()).predict(self.x)
+        return np.exp(whole) if positive else whole
 
     def _mean_model(
         self, name: str, y: np.ndarray, weight: np.ndarray
@@ -170,7 +185,7 @@ class Baselines:
             trees = ensemble.HistGradientBoostingRegressor("poisson" if skewed else "squared_error")
             model, fits = self._boosted(trees, y, weight, folds, loss)
         else:
-            models = [linear_model.BayesianRidge()]
+            models = [linear_model.RidgeCV(np.logspace(-3, 5, 17))]
             if name == LATEST:
                 models = [_Latest(span) for span in (1, 7, 30)]
             elif positive:
@@ -232,16 +247,6 @@ def atoms_of(values: np.ndarray, weight: np.ndarray, censored: np.ndarray) -> np
     first = values[np.searchsorted(reached, edges[:-1] + 1e-12) - 1]
     last = values[np.searchsorted(reached, edges[1:] - 1e-12) - 1]
     return np.asarray(means.clip(first, last))
-
-
-def _completed(y: np.ndarray, weight: np.ndarray, censored: np.ndarray) -> np.ndarray:
-    """`y`, with each censored value replaced by the mean of the values beyond it."""
-    if not censored.any():
-        return y
-    atoms = atoms_of(y, weight, censored)
-    beyond = atoms[::-1].cumsum()[::-1] / np.arange(len(atoms), 0, -1)
-    expected = beyond[np.searchsorted(atoms, y).clip(max=len(atoms) - 1)]
-    return np.where(censored, np.maximum(y, expected), y)
 
 
 def _spread(

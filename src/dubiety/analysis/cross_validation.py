@@ -12,7 +12,7 @@ import torch
 from sklearn.base import clone, is_classifier
 
 from dubiety.analysis import baselines, dependence, splits
-from dubiety.analysis.averages import Averages, Estimate
+from dubiety.analysis.averages import CLAIM, Averages, Estimate
 from dubiety.analysis.baselines import BLIND, LATEST, Baselines
 from dubiety.analysis.dependence import Dependence
 from dubiety.analysis.observed import Observed
@@ -24,7 +24,7 @@ from dubiety.model.distributions.observation import Choices
 from dubiety.model.predictive import Predictive
 
 MODEL = "dubiety"
-_BASELINE_ROWS = 50_000
+_BASELINE_ROWS, _MOST_ROWS_TO_RETRY = 50_000, 10_000
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,18 @@ def _cross_validate(
     model: BayesianEstimator, rows: Observed, count: int | None, seed: int, rivals: bool
 ) -> Evaluation:
     folds = splits.split(rows, is_classifier(model), count, seed)
+    found = _evaluate(model, rows, folds, seed, rivals)
+    if count is None and len(folds) == 1 and len(rows) <= _MOST_ROWS_TO_RETRY:
+        # A fifth may be too few rows to show a real gain, as where events are rare.
+        lead = found.lead(BLIND)
+        if lead.mean + lead.error > 0 and not lead.exceeds_zero(CLAIM):
+            return _cross_validate(model, rows, 5, seed, rivals)
+    return found
+
+
+def _evaluate(
+    model: BayesianEstimator, rows: Observed, folds: list[Fold], seed: int, rivals: bool
+) -> Evaluation:
     classes = classes_of(rows.y) if is_classifier(model) else None
     parts = []
     for fold in folds:

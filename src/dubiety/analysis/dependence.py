@@ -114,11 +114,12 @@ def notice(
 ) -> list[Dependence]:
     """A time and a grouping that `rows` do not declare, if they seem to have them.
 
-    `unused` has any other columns of the same rows, which a model is not given.
+    `unused` has any other columns of the table, which a model is not given, by the same index.
     """
     columns = _Columns.of(rows.X)
     times, labels = list(columns.times), dict(columns.labels)
     if unused is not None:
+        unused = unused.loc[rows.X.index]
         for name in unused.columns[:_MOST_COLUMNS]:
             column = _Columns.of(unused[[name]])
             times += column.times

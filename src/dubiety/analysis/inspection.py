@@ -14,23 +14,31 @@ from dubiety.tables import cells
 from dubiety.tables.columns import Category, Number
 
 _ROWS, _BACKGROUND, _POINTS, _LEVELS, _DRAWS = 256, 40, 32, 10, 64
-_SLICED = 2000
+_SLICED, _MOST_COLUMNS, _BLOCKS = 2000, 128, 32
 
 
 def relevance(model: BayesianEstimator, X: Any) -> dict[str, float]:
     """How far predictions move when a column is shuffled among the rows; the largest first.
 
     It is the mean absolute change, in the target's units or in probability. Columns that say the
-    same thing share their relevance.
+    same thing share their relevance. Of more than 128 columns, blocks are shuffled together and
+    the less relevant half dropped, until so many are left.
     """
-    inputs = _some(model.encode(X), _ROWS)
+    inputs, spans = _some(model.encode(X), _ROWS), model.encoder_.spans
     plain = model.sample_encoded(inputs, _DRAWS).mean(0)
-    order, found = np.random.default_rng(1).permutation(len(inputs)), {}
-    for name, span in model.encoder_.spans.items():
+    order = np.random.default_rng(1).permutation(len(inputs))
+
+    def change(names: list[str]) -> float:
         shuffled = inputs.copy()
-        shuffled[:, span] = inputs[order, span]
-        change = (model.sample_encoded(shuffled, _DRAWS).mean(0) - plain).abs()
-        found[name] = float(change.amax(1).mean())
+        for name in names:
+            shuffled[:, spans[name]] = inputs[order, spans[name]]
+        return float((model.sample_encoded(shuffled, _DRAWS).mean(0) - plain).abs().amax(1).mean())
+
+    names = list(spans)
+    while len(names) > _MOST_COLUMNS:
+        blocks = sorted((names[k::_BLOCKS] for k in range(_BLOCKS)), key=change, reverse=True)
+        names = [name for block in blocks[: _BLOCKS // 2] for name in block]
+    found = {name: change([name]) for name in names}
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
@@ -90,10 +98,12 @@ def _typical(model: BayesianEstimator, inputs: np.ndarray, sample_weight: Any) -
     if sample_weight is not None:
         weight = as_weights(sample_weight, len(inputs)).numpy()
     edges = np.cumsum(weight / weight.sum())
-    inputs = inputs[np.searchsorted(edges, (np.arange(_SLICED) + 0.5) / _SLICED)]
-    means = model.sample_encoded(inputs, _DRAWS // 4).mean(0)[:, -1].numpy()
+    chosen = np.searchsorted(edges, (np.arange(_SLICED) + 0.5) / _SLICED)
+    distinct, place = np.unique(chosen, return_inverse=True)
+    means = model.sample_encoded(inputs[distinct], _DRAWS // 4).mean(0)[:, -1].numpy()[place]
     slices = np.array_split(means.argsort(kind="stable"), _BACKGROUND)
-    return inputs[[rows[np.abs(means[rows] - means[rows].mean()).argmin()] for rows in slices]]
+    middles = [rows[np.abs(means[rows] - means[rows].mean()).argmin()] for rows in slices]
+    return inputs[chosen[middles]]
 
 
 def _some(inputs: np.ndarray, count: int) -> np.ndarray:

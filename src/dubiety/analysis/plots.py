@@ -259,7 +259,7 @@ def traces(diagnostics: Diagnostics, ax: Axes | None = None) -> Axes:
 
 def _positions(points: np.ndarray, kind: str, ax: Axes) -> np.ndarray:
     if kind == "date":
-        locator = dates.AutoDateLocator(minticks=3, maxticks=6)
+        locator = dates.AutoDateLocator(minticks=2, maxticks=6)
         ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
         return np.asarray(points + dates.date2num(np.datetime64(0, "D")))
     if kind == "time of day":

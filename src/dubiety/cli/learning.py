@@ -193,6 +193,9 @@ def _rows(data: Labelled) -> Observed:
 
 def _rows_for(model: BayesianEstimator, data: Labelled, path: Path) -> Observed:
     """The rows of a table on which a fitted `model` is to be scored."""
+    if model.fitted_.exposure != ("exposure" in data.roles):
+        need = "needs" if model.fitted_.exposure else "was fitted without exposure, so cannot take"
+        raise InputError(f"The model {need} --exposure.")
     for role in inputs.ROLES:
         if (name := model.encoder_.origin.get(role)) and role not in data.roles:
             data.notes.append(f"{path} lacks the {role} column {name!r}, so is scored without it.")
@@ -209,7 +212,7 @@ def _unused(
     origin = {} if model is None else model.encoder_.origin
     roles = filter(None, (shared.get(role) or origin.get(role) for role in inputs.ROLES))
     used = {data.target, *data.X.columns, *(cells.find(name, frame.columns) for name in roles)}
-    return frame.loc[data.X.index, [name not in used for name in frame.columns]]
+    return frame.loc[:, [name not in used for name in frame.columns]]
 
 
 def _judged(study: _Study, verdict: Verdict, level: float) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def totals(evaluation: Evaluation) -> Breakdown | None:
     weight = evaluation.averages.shares * len(evaluation.y)
 
     def line(name: str, predicted: float, actual: float, flagged: bool) -> Line:
-        gap = f"{predicted / actual - 1:+.0%}" if actual > 0 else ""
+        gap = f"{predicted / actual - 1:+z.0%}" if actual > 0 else ""
         return Line(name, [figure(predicted), figure(actual), gap], flagged)
 
     lines = []

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dubiety.analysis.averages import Averages
+from dubiety.analysis.averages import CLAIM, FAULT, Averages
 from dubiety.analysis.baselines import BLIND, LATEST, LINEAR, TREES
 from dubiety.analysis.cross_validation import MODEL, Evaluation
 from dubiety.analysis.report.wording import figure, percent, stated
 from dubiety.analysis.scoring import Scored
 
 GOOD, NOTE, CAUTION, BAD = GRADES = "good", "note", "caution", "bad"
-# One-sided chances of a false alarm. A model meets a dozen checks for faults, so each is strict.
-CLAIM, FAULT = 0.025, 0.002
 _LEVELS, _QUANTILES = (0.5, 0.8, 0.9, 0.98), (0.25, 0.5, 0.75)
 # Gaps in a share. Rows in a few groups or periods prove little, so a wide gap needs less proof.
 _LOPSIDED, _WIDE_GAP, _GROSS_GAP = 0.08, 0.15, 0.3
@@ -52,6 +50,10 @@ def check(evaluation: Evaluation, level: float) -> list[Finding]:
 
 def rivalry(evaluation: Evaluation) -> Iterator[Finding]:
     """How the model does beside each baseline but the constant, by the measure least kind to it."""
+    # Two log losses near zero can be far apart as a ratio, and both all but perfect.
+    blind, negligible = evaluation.scored[BLIND], 0.0
+    if blind.predictive.is_classification:
+        negligible = _MUCH / 2 * evaluation.averages.mean(blind.loss)
     for name, rival in _RIVALS.items():
         if name not in evaluation.scored:
             continue
@@ -74,7 +76,7 @@ def rivalry(evaluation: Evaluation) -> Iterator[Finding]:
             yield Finding(NOTE, f"{rival.capitalize()} scored {way}, maybe by chance: {figures}.")
         elif gap < 0:
             yield Finding(GOOD, f"It does clearly better than {rival}.")
-        elif gap < _MUCH:
+        elif gap < _MUCH or a - b < negligible:
             yield Finding(NOTE, f"{rival.capitalize()} does better: {figures}.")
         elif evaluation.further and name == TREES:
             cause = "That may come from remembering related rows."
@@ -163,6 +165,8 @@ def _skill(evaluation: Evaluation) -> Finding:
             return Finding(CAUTION, text, "it shows no gain over repeating the latest values")
         return Finding(GOOD, text) if gain > _ALIKE else Finding(NOTE, f"{text} The gain is small.")
     remedy = "It may need more rows, or more telling columns."
+    if gain > _LEAST_GAIN:
+        text += " That gap could be chance."
     return Finding(BAD, f"{text} {remedy}", "it shows no gain over guessing")
 
 

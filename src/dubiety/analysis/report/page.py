@@ -94,6 +94,7 @@ class Report:
             pictures={name: _picture(draw, _LARGE) for name, draw in drawings.items()},
             effects=effects,
             scores=self._table(),
+            incomparable=math.isnan(self.scores[BLIND]["log_likelihood"]),
             health=self._health(),
             remarks=self.model.fitted_.remarks,
             version=metadata.version("dubiety"),

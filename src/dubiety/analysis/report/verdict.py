@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dubiety.analysis.averages import FEW_CLUSTERS
 from dubiety.analysis.baselines import BLIND
 from dubiety.analysis.cross_validation import MODEL, Evaluation
 from dubiety.analysis.dependence import Dependence
@@ -11,7 +12,7 @@ from dubiety.analysis.report.checks import BAD, CAUTION, GOOD, GRADES, NOTE, Fin
 from dubiety.estimators import BayesianEstimator
 from dubiety.sampling.diagnostics import Diagnostics
 
-_FEW_ROWS, _FEW_CLUSTERS = 50, 5
+_FEW_ROWS = 50
 _OPENINGS = {BAD: "Do not rely on this model", CAUTION: "Use with care"}
 
 
@@ -94,7 +95,7 @@ def _caveats(evaluation: Evaluation, model: BayesianEstimator) -> Iterator[Findi
         if rows >= _FEW_ROWS:
             counted = f"weights that leave the worth of {averages.effective_rows:.0f} rows"
         yield Finding(CAUTION, f"With {counted} to check on, all this is rough.", few)
-    elif averages.cluster is not None and (count := len(set(averages.cluster))) < _FEW_CLUSTERS:
+    elif averages.cluster is not None and (count := len(set(averages.cluster))) < FEW_CLUSTERS:
         units = "time(s)" if evaluation.rows.group is None else "group(s)"
         yield Finding(CAUTION, f"With {count} {units} to check on, all this is rough.", few)
     ours, blind = (averages.mean(evaluation.scored[name].loss) for name in (MODEL, BLIND))
