@@ -53,6 +53,7 @@ def test_a_model_that_only_remembers_patients_does_not_pass(run):
     assert found["further_splits"][0]["scored_on"] == grouped["scored_on"]
 
 
+@pytest.mark.slow
 def test_a_model_with_a_real_signal_passes_for_new_patients(run):
     patients(slope=5, count=60)
     found = run("evaluate t.csv --target y --effort quick --hidden none --folds 2 --ignore patient")
@@ -73,6 +74,7 @@ def test_a_random_walk_is_no_forecast_and_a_steady_effect_is(run):
     assert found["scores"]["latest values"]["rmse"] > 2 * found["scores"]["dubiety"]["rmse"]
 
 
+@pytest.mark.slow
 def test_rows_without_weight_are_neither_scored_nor_grouped(run):
     patients()
     write(**pd.read_csv("t.csv").assign(w=lambda table: 1 * (table.index >= 60)))
@@ -89,6 +91,7 @@ def test_a_second_table_is_scored_only_on_new_groups(run):
     assert found["scored_on"].startswith("20 rows")
 
 
+@pytest.mark.slow
 def test_compare_holds_out_groups_or_says_that_it_should(run):
     patients()
     line = "compare t.csv --target y --effort quick --method map --hidden 32"
@@ -98,6 +101,7 @@ def test_compare_holds_out_groups_or_says_that_it_should(run):
     assert apart["candidates"]["map/32"]["rmse"] > mixed["candidates"]["map/32"]["rmse"]
 
 
+@pytest.mark.slow
 def test_weights_and_exposure_reach_the_fit_the_scores_and_the_page(run, tmp_path):
     rng = np.random.default_rng(0)
     for name in ("new.csv", "t.csv"):
