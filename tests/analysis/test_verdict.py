@@ -102,6 +102,14 @@ def test_a_biased_mean_fails_although_its_intervals_hold():
     assert verdict(chances(special.expit(2 * x - 2)), y).headline.endswith("it is biased.")
 
 
+def test_rows_that_happen_to_lack_the_rare_large_values_show_no_bias():
+    x, u = drawn()
+    truth = np.exp(x + special.ndtri(GRID)) + 1000 * (GRID > 0.9975)
+    found = evaluation(predictive(Atoms, truth), np.exp(x + special.ndtri(u)))
+    found.predictions[BLIND] = predictive(Atoms, truth[:, :1].repeat(1000, 1))
+    assert "could be chance" in Verdict.of(found, NO_SAMPLER).findings[1].text
+
+
 def test_a_few_wild_predictions_fail_against_a_constant():
     x, u = drawn()
     mean = 2 * x + np.r_[60, -60, np.zeros(998)]

@@ -97,8 +97,9 @@ def is_biased(evaluation: Evaluation, rows: np.ndarray) -> bool:
     """Whether the mean of `rows` is off by a tenth of the target's spread, or of their amount."""
     ours, blind = evaluation.scored[MODEL], evaluation.scored[BLIND]
     # Rows that happen to lack a rare large value understate the error, so the spread that was
-    # predicted counts too, up to that of the guess.
-    spread = np.minimum(*(each.predictive.std.numpy().reshape(-1) for each in (ours, blind)))
+    # predicted counts too. It is capped, so that a wild spread cannot excuse a wild mean.
+    own, plain = (each.predictive.std.numpy().reshape(-1) for each in (ours, blind))
+    spread = min(own, 2 * plain, key=lambda std: math.hypot(*std[rows]))
     averages, actual = ours.averages, ours.actual
     bias = averages[rows].estimate((ours.predicted - actual)[rows], spread[rows])
     size = math.sqrt(averages.mean(np.square(actual - averages.mean(actual))))
@@ -177,6 +178,8 @@ def _total(evaluation: Evaluation) -> Finding:
     if is_biased(evaluation, np.arange(len(ours.actual))):
         way = "high" if predicted > actual else "low"
         return Finding(BAD, f"{text}, so totals will be too {way}.", f"it is biased {way}")
+    if ours.actual.min() >= 0 and abs(predicted - actual) > _BIAS * actual:
+        return Finding(NOTE, f"{text}, a gap that could be chance.")
     return Finding(GOOD, f"{text}: no sign of a bias that matters.")
 
 
