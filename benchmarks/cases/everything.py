@@ -21,13 +21,11 @@ import dubiety
 from benchmarks import harness
 from dubiety.estimators.networks import dense_network
 from dubiety.fitting import METHODS
-from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
+from dubiety.likelihoods import Gaussian, StudentT
 from dubiety.network.compiled import kernel
 
 # Rows to fit and to predict, and the effort.
 SIZES = {"small": (400, 400, "default"), "large": (30_000, 10_000, "quick")}
-NOISE = {"gaussian": Gaussian(), "heteroscedastic": Heteroscedastic()}
-NOISE["robust"] = StudentT(heteroscedastic=True)
 IMPORTS = "import torch, numba, pandas, sklearn.base; numba.njit(lambda: 0)()"
 
 
@@ -84,8 +82,9 @@ def one(name: str, size: str, folder: Path, imports: float) -> None:
     x.assign(y=y).to_csv(folder / "train.csv", index=False)
     new.to_csv(folder / "new.csv", index=False)
     method = METHODS[name]()
-    noise = NOISE[method.table_noise]
-    net = dense_network([12, *method.table_hidden, 1 + noise.varies], "relu")
+    robust = StudentT(heteroscedastic=True)
+    noise = robust if method.takes(robust) else Gaussian()
+    net = dense_network([12, 30, 30, 30, 1 + noise.varies], "relu")
     fit = partial(dubiety.fit, net, (x, y), noise, method=name, effort=effort)
     cells, *_ = in_python(
         fit, lambda m, x: m.predict(x), partial(dubiety.load, path, net), new, path

@@ -1,5 +1,6 @@
-"""A VI epoch beside bayesian-torch, posteriors and plain training; PBP beside NGBoost."""
+"""Four epochs of VI beside bayesian-torch, posteriors and plain training; PBP beside NGBoost."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,7 @@ from benchmarks import harness, uci
 from benchmarks.cases.variational_mnist import images, mlp
 from dubiety.methods import PBP, VI
 
-BATCH, ROWS = 128, 12_800
+BATCH, ROWS, EPOCHS = 128, 12_800, 4
 
 
 def lenet() -> nn.Module:
@@ -22,9 +23,24 @@ def lenet() -> nn.Module:
     return nn.Sequential(*first, *second, *head)
 
 
+def _batches(rows: int) -> list[Tensor]:
+    return [batch for _ in range(EPOCHS) for batch in torch.randperm(rows).split(BATCH)]
+
+
+def _cpu_seconds(runs: dict[str, Callable[[], object]]) -> list[float]:
+    """The better of two turns each. The first also loads what is compiled."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(2):
+        for name, action in runs.items():
+            began = time.process_time()
+            action()
+            times[name].append(time.process_time() - began)
+    return [min(seconds) for seconds in times.values()]
+
+
 def _train(net: nn.Module, x: Tensor, y: Tensor, penalty: Callable[[], Tensor | int]) -> None:
     optimiser = torch.optim.Adam(net.parameters(), fused=True)
-    for rows in torch.randperm(len(y)).split(BATCH):
+    for rows in _batches(len(y)):
         optimiser.zero_grad()
         (cross_entropy(net(x[rows]), y[rows]) + penalty()).backward()
         optimiser.step()
@@ -34,8 +50,8 @@ def plain(net: nn.Module, x: Tensor, y: Tensor) -> None:
     _train(net, x, y, lambda: 0)
 
 
-def ours(net: nn.Module, x: Tensor, y: Tensor, epochs: int = 1) -> None:
-    dubiety.fit(net, (x, y), "categorical", method=VI(epochs=epochs, batch_size=BATCH))
+def ours(net: nn.Module, x: Tensor, y: Tensor) -> None:
+    dubiety.fit(net, (x, y), "categorical", method=VI(epochs=EPOCHS, batch_size=BATCH))
 
 
 def bayesian_torch(net: nn.Module, x: Tensor, y: Tensor) -> None:
@@ -57,7 +73,7 @@ def posteriors(net: nn.Module, x: Tensor, y: Tensor) -> None:
 
     transform = diag.build(log_posterior, torchopt.adam(), 1 / len(y), stl=False, init_log_sds=-4.0)
     state = transform.init({name: p.detach() for name, p in net.named_parameters()})
-    for rows in torch.randperm(len(y)).split(BATCH):
+    for rows in _batches(len(y)):
         state, _ = transform.update(state, rows, inplace=True)
 
 
@@ -67,16 +83,18 @@ def run(options: harness.Options) -> None:
         "plain": plain,
         "bayesian-torch": bayesian_torch,
         "posteriors": posteriors,
-        "vi, 1 epoch": ours,
-        "vi, 3 epochs": partial(ours, epochs=3),
+        "vi": ours,
     }
-    print(f"Seconds for {ROWS:,} rows. A fit also checks the data and evaluates the bound.\n")
-    harness.header("network", *trainers, "vi, each further epoch")
-    for name, make in {"MLP": mlp, "LeNet-5": lenet}.items():
+    trainers = {name: trainers[name] for name in options.methods or trainers}
+    networks = {"MLP": mlp, "LeNet-5": lenet}
+    print(f"CPU seconds for {EPOCHS} epochs of {ROWS:,} rows, with all that a fit does besides.\n")
+    harness.header("network", *trainers)
+    for name in options.sets or networks:
+        make = networks[name]
         runs = {key: lambda t=train, make=make: t(make(), x, y) for key, train in trainers.items()}
-        seconds = harness.race(runs, rounds=2)
-        further = (seconds["vi, 3 epochs"] - seconds["vi, 1 epoch"]) / 2
-        harness.row([name, *seconds.values(), further])
+        harness.row([name, *_cpu_seconds(runs)])
+    if options.methods:
+        return
 
     from ngboost import NGBRegressor
 
@@ -88,4 +106,4 @@ def run(options: harness.Options) -> None:
     fits = {name: partial(model.fit, split.x, split.y) for name, model in models.items()}
     print()
     harness.header("data", *fits)
-    harness.row(["concrete", *harness.race(fits, rounds=2).values()])
+    harness.row(["concrete", *_cpu_seconds(fits)])

@@ -21,6 +21,7 @@ _WORSENED_EACH, _WORSENED_TOTAL = 0.05, 1.0
 _MOST_FALL = 2.0
 # The most predictions, of one row by one draw, that make a score.
 _MOST_PASSES = 16_000
+_FEWEST_SEEN = 500
 
 
 class Score(NamedTuple):
@@ -45,6 +46,7 @@ class Judge(Generic[State]):
     source: str
     draws: int
     unseen: bool  # whether no weight has been trained on the rows
+    validates: bool  # whether they are the user's, on which `fit` calibrates the posterior
 
     @classmethod
     def of(
@@ -60,36 +62,46 @@ class Judge(Generic[State]):
         if rows is None:
             rows, source = model.data.spread(most), "training rows, as none could be held out"
         draws = 2 * min(64, max(2, passes // (2 * len(rows))))
-        return cls(learner, seen, rows, source, draws, unseen)
+        return cls(learner, seen, rows, source, draws, unseen, run.validation is not None)
 
     def score(self, state: State) -> Score:
         drawn = self._drawn(state, self.rows)
         plain = Score(self._total(drawn), Calibration())
         if not self.unseen:
             return plain
-        found = calibration.measure(self.model.likelihood, drawn, ("temperature", "noise"))
-        gain = self._total(drawn, found) - plain.total
-        if not gain > _CALIBRATION_COST:
+        total, found = self._calibrated(drawn)
+        if not (gain := total - plain.total) > _CALIBRATION_COST:
             return plain
         # A gain of z**2 / 2 means z standard errors, of which chance may well give 1.4.
         trust = 1 - gain**-0.5
         temperature, noise = (1 + trust * (k - 1) for k in (found.temperature, found.noise))
-        total = plain.total + gain - _CALIBRATION_COST
-        return Score(total, Calibration(temperature=temperature, noise=noise))
+        return Score(total - _CALIBRATION_COST, Calibration(temperature=temperature, noise=noise))
 
     def carried(self, found: Calibration, trial: State, end: State) -> Calibration:
-        """The calibration for the state `end`, given that `found` for an earlier `trial`.
+        """The calibration for `end`, trained on all rows, given that `found` for a `trial`.
 
-        The variance that the trial's training errors missed is carried over as it is, not as a
-        ratio: a network that overfits goes on lowering those errors, but not its others.
+        The noise is matched to the training errors, and widened by their optimism: how much more
+        the errors fell on the held-out rows, once they were trained on, than on the others. Each
+        row is compared with itself, so this is far less noisy than the held-out errors are.
         """
-        if not self.unseen or self.model.likelihood.has_classes:
+        if not self.unseen or self.validates:
+            return Calibration()
+        ends = self._drawn(end, self.rows)
+        if end is trial or "noise" not in calibration.adjustable(self.model.likelihood, ends[0].h):
             return found
-        fall = math.exp(self._log_noise(trial) - self._log_noise(end))
-        variance = 1 + (found.noise**2 - 1) * (fall if found.noise > 1 else 1)
+        seen = self.model.data.spread(max(_FEWEST_SEEN, len(self.rows)))
+        fitted = self._drawn(end, seen)
+        (held_before, _), (seen_before, _), (held_after, _), (seen_after, noise) = map(
+            self._variance, (self._drawn(trial, self.rows), self._drawn(trial, seen), ends, fitted)
+        )
+        wanted = seen_after + max(0, (held_before - held_after) - (seen_before - seen_after))
+        # Rows that joined late may not be fitted as closely as the others, or be harder by chance.
+        wanted += max(0, held_after - seen_after) / 2
         if len(self.model.data) < self.model.network.size:
-            variance = max(variance, found.noise**2 * fall / _MOST_FALL)
-        return replace(found, noise=math.sqrt(variance))
+            wanted = max(wanted, held_before / _MOST_FALL)
+        ratio = wanted / seen_after
+        factor = math.sqrt(ratio * noise**2 + (ratio - 1) * self._doubt_over_noise(fitted))
+        return Calibration(noise=factor) if math.isfinite(factor) else found
 
     def has_worsened(self, trial: Score, end: State) -> bool:
         """Whether `end` predicts the rows worse than a `trial` did, though it has had more."""
@@ -103,11 +115,22 @@ class Judge(Generic[State]):
         loss = before - self._total(self._drawn(end, self.rows))
         return loss > max(_COLLAPSE_TOTAL, _COLLAPSE_EACH * self._targets(self.rows))
 
-    def _log_noise(self, state: State) -> float:
-        """The mean log variance of the noise, at the rows."""
-        families = [self.model.likelihood.given(u.f, u.h) for u in self._drawn(state, self.rows)]
-        logs = [float(f.variance.log().mean()) for f in families if isinstance(f, Numeric)]
-        return sum(logs) / max(1, len(logs))
+    def _calibrated(self, drawn: list[Unseen]) -> Score:
+        found = calibration.measure(self.model.likelihood, drawn, ("temperature", "noise"))
+        return Score(self._total(drawn, found), found)
+
+    def _variance(self, drawn: list[Unseen]) -> tuple[float, float]:
+        """In proportion to that of normal errors with the same score; and the best noise factor."""
+        total, found = self._calibrated(drawn)
+        targets = sum(self._targets(part.rows) for part in drawn)
+        return math.exp(min(-2 * total / targets, 700)), found.noise
+
+    def _doubt_over_noise(self, drawn: list[Unseen]) -> float:
+        """The usual ratio of the draws' variance to the noise's."""
+        family = self.model.likelihood.given(drawn[0].f, drawn[0].h)
+        if not isinstance(family, Numeric):
+            return 0.0
+        return float((family.mean.var(0) / family.variance.mean(0)).nanmedian())
 
     def _drawn(self, state: State, rows: Data) -> list[Unseen]:
         return self.learner.posterior(self.model, state, self.draws).unseen(rows)
