@@ -97,7 +97,8 @@ class Laplace(Method):
     def _train(self, evidence: Evidence, run: Run) -> str:
         """Alternate between the weights and the hyperparameters."""
         model, scheme = evidence.model, evidence.scheme
-        plan = training.Plan.for_model(model, run.effort, self.epochs, self.batch_size, _STEPS)
+        least = _STEPS if model.network.structure.dense else _STEPS // 3  # others cost more
+        plan = training.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least)
         rounds = max(1, min(round(_ROUNDS * run.effort**0.5), plan.steps // _ROUND_STEPS))
         rounds = rounds if evidence.learns else 1
         small = model.network.size <= SMALL
