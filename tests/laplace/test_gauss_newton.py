@@ -193,6 +193,7 @@ def test_kronecker_is_exact_for_generalised_linear_models(likelihood, outputs, r
         (likelihoods.Heteroscedastic(), 1, 2),
         (likelihoods.StudentT(df=4.0), 1, 1),
         (likelihoods.StudentT(heteroscedastic=True), 1, 2),
+        (likelihoods.Categorical(), 1, 2),
         (likelihoods.Categorical(), 1, 3),
         (likelihoods.Bernoulli(), 2, 2),
         (likelihoods.Poisson(), 1, 1),

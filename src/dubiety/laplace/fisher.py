@@ -123,6 +123,10 @@ class Fisher:
         With fewer `probes` than outputs, they do so on average over random signs.
         """
         outputs = self.root.shape[1]
+        if self.probs is not None and outputs == 2:  # a choice of two has one direction
+            size = self.root[:, :1] * self.probs[:, 1:].sqrt()
+            yield torch.cat([size, -size], 1)
+            return
         for k in range(min(probes, outputs)):
             if probes >= outputs:
                 yield self.times(torch.arange(outputs, device=self.root.device) == k)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 # The log-loss of a label may rise by this share, or by so many nats if that is more.
 _SHARE, _NATS = 0.01, 0.001
-# The rows that are scored: at most so many, and their outputs, and multiply-adds for one output.
-_ROWS, _OUTPUTS, _WORK = 512, 1 << 17, 6e8
+# The rows that are scored: fewer than usual if they take many multiply-adds, or have many outputs.
+_ROWS, _FEWEST_ROWS, _WORK, _OUTPUTS = 512, 100, 3e9, 1 << 17
 
 
 class ByLabel(Unseen):
@@ -51,8 +51,9 @@ def narrowed(posterior: "Linearised", model: Model) -> "Linearised":
     if not predicts_classes(posterior):
         return posterior
     outputs = math.prod(model.network.output_shape)
-    count = min(_ROWS, _OUTPUTS // outputs, max(64, int(_WORK / (model.network.size * outputs))))
-    parts = posterior.unseen(model.data.spread(max(4, count)))
+    affordable = max(_FEWEST_ROWS, int(_WORK / (model.network.work_per_row * outputs)))
+    count = max(4, min(_ROWS, affordable, _OUTPUTS // outputs))
+    parts = posterior.unseen(model.data.spread(count))
     labels = sum(weighted((p.rows.y != PADDING)[None].to(p.f), p.rows.weight).sum() for p in parts)
 
     @cache

@@ -18,6 +18,8 @@ _FULL_WORK, _FULL_BYTES = 2e10, 256 << 20
 SMALL = 200
 # Directions over all rows, and backward passes, that estimate a curvature well enough.
 _DIRECTIONS, _PASSES = 8192, 256
+# A large network gets fewer directions: at most so many multiply-adds, or else one for each row.
+_PROBE_WORK = 2e10
 
 
 def dense_sides(block: WeightBlock) -> tuple[bool, bool]:
@@ -58,7 +60,8 @@ class Scheme:
         if structure == "kronecker":
             remedy = "Use structure='diagonal' or parameters='last_layer'."
             budget.require(_factor_bytes(blocks), "The Kronecker factors", remedy)
-        count = min(outputs, probes or math.ceil(_DIRECTIONS * effort / rows))
+        directions = min(_DIRECTIONS, _PROBE_WORK / model.network.work_per_row)
+        count = min(outputs, probes or math.ceil(directions * effort / rows))
         few = probes or rows * count <= 4 * _PASSES * effort
         rows_per_pass = 1 if few else max(2, math.ceil(rows / (_PASSES * effort)))
         deep = not all(block.final for block in blocks)
