@@ -8,7 +8,7 @@ from support import mlp, short, sine, untouched
 from torch import nn
 
 import dubiety
-from dubiety import metrics
+from dubiety import likelihoods, metrics
 from dubiety.fitting import METHODS
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
@@ -33,13 +33,48 @@ def test_shapes_and_dtype(name, shape, dtype):
     for value in (p.mean, p.std, p.epistemic_std, p.aleatoric_std, *p.interval(0.9), p.cdf(y[:7])):
         assert (value.shape, value.dtype) == ((7, *shape), dtype)
         assert value.isfinite().all()
-    torch.testing.assert_close(p.std**2, p.epistemic_std**2 + p.aleatoric_std**2)
     assert p.log_prob(y[:7]).shape == (7,)
     assert p.sample(3).shape == posterior.sample_functions(x[:7], 3).shape == (3, 7, *shape)
     assert name in posterior.summary()
     if name != "nngp":  # a process has no weights
         shapes = {key: value.shape for key, value in posterior.sample_weights(50).items()}
         assert shapes == {key: (50, *value.shape) for key, value in net.named_parameters()}
+
+
+def test_the_moments_are_those_of_the_samples_and_the_functions(name):
+    posterior, x = fitted(name), sine(4, seed=1)[0]
+    p, functions = posterior.predict(x), posterior.sample_functions(x, 2400)
+    torch.testing.assert_close(p.sample(20_000).std(0), p.std, rtol=0.05, atol=0)
+    assert ((functions.mean(0) - p.mean).abs() < 0.2 * p.std).all()
+    assert ((functions.std(0) - p.epistemic_std).abs() < 0.2 * p.std).all()
+
+
+class Doubled(likelihoods.Gaussian):
+    def given(self, f, h):
+        return super().given(2 * f, h)
+
+
+OTHERS = {
+    "function": lambda f: torch.distributions.Poisson(f[..., 0].exp()),
+    "subclass": Doubled(),
+    "counts": "negative_binomial",
+}
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_any_likelihood_is_fitted_or_refused(name, kind):
+    x = sine(60)[0]
+    y, method = torch.poisson((1 + x[:, 0] / 3).exp()), short(name, epochs=60)
+    if name in ("pbp", "nngp"):  # closed forms, of the built-in likelihoods alone
+        with pytest.raises(dubiety.DubietyError, match=r"(?i)likelihood|noise"):
+            dubiety.fit(network(), (x, y), OTHERS[kind], method=method)
+        return
+    p = dubiety.fit(network(), (x, y), OTHERS[kind], method=method, effort="quick").predict(x)
+    lower, upper = p.interval(0.9)
+    assert ((lower <= y) & (y <= upper)).float().mean() > 0.75
+    assert metrics.rmse(p, y) < y.std()
+    assert p.log_prob(y).isfinite().all()
+    assert p.sample(2).shape == (2, 60)
 
 
 def test_the_seed_alone_decides_the_result(name):

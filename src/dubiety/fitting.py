@@ -134,7 +134,7 @@ def _fit(
             parameters = "last_layer"
     if len(names := network.matching(parameters)) < len(network.layout.slots):
         if not given:  # train every weight first
-            network.assign(MAP().mode(model, run)[0, : network.size])
+            network.assign(MAP().fit(model, run).states[0, 0, : network.size])
         network.select(names)
         model = replace(model, prior=prior.bind(network.layout, network.weights), pretrained=True)
     if method is None:

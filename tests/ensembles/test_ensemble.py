@@ -5,7 +5,6 @@ from torch import nn
 
 import dubiety
 from dubiety import likelihoods, metrics, priors
-from dubiety.ensembles import members
 from dubiety.inference import starts
 from dubiety.methods import Ensemble
 from dubiety.runtime import randomness
@@ -19,17 +18,6 @@ def test_every_random_tensor_starts_differently_in_every_member():
         states = starts.dispersed(model, 4, randomness.seeded(0))
     for name, tensor in model.network.layout.unflatten(states).items():
         assert torch.pdist(tensor.reshape(4, -1)).min() > 0, name
-
-
-@torch.no_grad()
-def test_a_member_learns_nothing_from_its_fold():
-    model, generator = model_of(mlp(1, 4, 1), *sine(50)), randomness.seeded(0)
-    folds, states = members.Folds(model, 4, generator), model.start(4, generator)
-    blind = folds.masked(model)
-    before = blind.gradient(states)[:, :-1]
-    blind.data.y[blind.data.y[:, 1] == 0, 0] += 5
-    changed = (blind.gradient(states)[:, :-1] != before).any(1)
-    assert changed.tolist() == [False, False, True, True]
 
 
 def test_a_weight_that_the_data_leave_free_keeps_the_priors_spread():

@@ -70,3 +70,30 @@ def test_counts_and_several_labels():
 def test_the_summary_claims_no_warm_start_for_trained_weights():
     posterior = dubiety.fit(mlp(1, 3, 1), sine(20), "gaussian", method=BRIEF, pretrained=True)
     assert posterior.notes["warm start"] == "the weights given"
+
+
+def test_leave_one_out_narrows_a_classifier_of_clean_labels():
+    x = torch.randn(1100, 8)
+    y = x[:, :5].argmax(1)
+    net = mlp(8, 30, 30, 5, activation=torch.nn.ReLU)
+    posterior = dubiety.fit(net, (x[:100], y[:100]), "categorical", effort="quick")
+    narrowed, raw = (
+        metrics.log_likelihood(p.predict(x[100:]), y[100:])
+        for p in (posterior, posterior.with_calibration())
+    )
+    assert narrowed > raw + 0.02
+    assert "spread times 0." in posterior.summary()
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"likelihood": likelihoods.Gaussian(noise_prior=torch.distributions.HalfCauchy(1.0))},
+        {"prior": dubiety.priors.Normal(1.0)},
+        {"method": MCLMC(calibrate=False)},
+    ],
+    ids=["noise_prior", "prior", "option"],
+)
+def test_a_stated_model_is_not_corrected(stated):
+    options = {"likelihood": "gaussian", "effort": "quick"} | stated
+    assert "calibration" not in dubiety.fit(mlp(1, 4, 1), sine(30), **options).notes

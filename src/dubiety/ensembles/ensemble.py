@@ -1,18 +1,17 @@
 """Deep ensembles, anchored so that members need not agree where there are no data."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import astuple, dataclass, replace
+from statistics import geometric_mean
 
-import torch
-from torch import Tensor
-
-from dubiety.ensembles import members
+from dubiety.ensembles.search import Pull, Search
 from dubiety.inference import starts, training
+from dubiety.inference.calibration import Calibration
 from dubiety.inference.method import Method, Run
 from dubiety.inference.samples import Samples
 from dubiety.inference.sharing import Share
 from dubiety.model.joint import Model
-from dubiety.model.priors.base import Density, NormalDensity
-from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.model.priors.base import NormalDensity
 from dubiety.runtime import budget, randomness
 from dubiety.runtime.progress import Advance
 
@@ -23,8 +22,14 @@ class Ensemble(Method):
 
     If `anchored`, each maximises ``log p(y | w, X) + log p(w - a)`` for its own draw ``a`` from
     the prior (Pearce et al. 2020), so weights that the data leave free keep the prior's spread.
-    Otherwise ``a`` is zero: the plain ensemble. Each member leaves out a tenth of the rows, which
-    set the noise level and pick the best moment of the `epochs`.
+    Otherwise ``a`` is zero: the plain ensemble. Held-out rows set the noise or temperature, and
+    choose the weight of the automatic prior.
+
+    Args:
+        members: How many networks.
+        anchored: Whether each has a centre of its own for the prior.
+        epochs: The most passes over the rows.
+        batch_size: The rows in one step.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1))
     >>> x = torch.linspace(-2, 2, 100)[:, None]
@@ -49,36 +54,41 @@ class Ensemble(Method):
             "Use fewer members, or parameters='last_layer'.",
         )
         plan = training.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least=2000)
-        with run.progress("Training", plan.steps) as advance:
-            # Members come in pairs.
-            with Share.of(model, self.members, run.generator, fewest=2) as share:
-                states, prior = self._train(
-                    share.model, share.count, plan, share.generator, advance
-                )
-            states = share.ranks.cat(states)
-        kind = "anchored" if isinstance(prior, members.Anchored) else "plain"
+        if not self.epochs:  # with no warm start to pay for, it has half as many again
+            most = 1.5 * training.affordable_steps(model, run.effort, self.members, plan.batch_size)
+            plan = replace(plan, steps=math.ceil(min(plan.steps, most)))
+        with (
+            run.progress("Training", plan.steps) as advance,
+            Share.of(model, self.members, run.generator, fewest=2) as share,
+        ):
+            own = replace(run, generator=share.generator)
+            posterior = self._train(share.model, share.count, plan, own, advance)
+        posterior = replace(posterior, states=share.ranks.cat(posterior.states, 1))
+        if share.ranks.size > 1:  # each has held out rows of its own
+            factors = map(
+                geometric_mean,
+                zip(*share.ranks.gather(astuple(posterior.calibration)), strict=True),
+            )
+            posterior.notes = share.ranks.first(posterior.notes)
+            posterior = posterior.calibrated(
+                Calibration(*factors), "from each process's held-out rows"
+            )
+        kind = "anchored" if self._anchors(model) else "plain"
         notes = {"training": f"{self.members} {kind} members; up to {plan}"}
-        return Samples(predictor=model.predictor, states=states[None], notes=notes)
+        return replace(posterior, notes=notes | posterior.notes)
+
+    def _anchors(self, model: Model) -> bool:
+        return self.anchored and isinstance(model.prior.for_warm_start(), NormalDensity)
 
     def _train(
-        self,
-        model: Model,
-        count: int,
-        plan: training.Plan,
-        generator: torch.Generator,
-        advance: Advance,
-    ) -> tuple[Tensor, Density]:
-        """`count` members, and the prior that they had."""
-        start, prior = starts.dispersed(model, count, generator), model.prior.for_warm_start()
-        rates = training.rates_for(model, start)
+        self, model: Model, count: int, plan: training.Plan, run: Run, advance: Advance
+    ) -> Samples:
+        start, prior = starts.dispersed(model, count, run.generator), model.prior.for_warm_start()
+        rates, anchors = training.rates_for(model, start), None
         if model.pretrained:  # a nudge sets the members apart, and short steps keep what is known
             rates /= 5
-            start += rates * randomness.normal(start, generator)
+            start += rates * randomness.normal(start, run.generator)
         if self.anchored and isinstance(prior, NormalDensity):
             spread = prior.precision.rsqrt().nan_to_num(posinf=0)  # a flat prior pulls nowhere
-            anchors = spread * randomness.normal(spread, generator, count)
-            prior = members.Anchored(prior, anchors, spread.new_ones(()))
-        elif isinstance(prior, NormalDensity) and isinstance(model.prior, GroupDensity):
-            # With few rows and honest noise, the mode of a deep network is zero.
-            prior = NormalDensity(prior.precision * model.prior_weight**2)
-        return members.train(model, prior, start, rates, plan, generator, advance), prior
+            anchors = spread * randomness.normal(spread, run.generator, count)
+        return Search(model, Pull(prior, anchors), rates, plan, run, advance).modes(start)

@@ -22,8 +22,7 @@ from dubiety.errors import require_positive
 from dubiety.model.likelihoods import Likelihood
 from dubiety.model.likelihoods.base import differentiate, weighted
 
-# The standard deviation of each factor's logarithm under the prior, and the most that it can be.
-_PRIOR_STD, _REACH = 1.0, 7.0
+_REACH = 7.0  # the most that a factor's logarithm can be
 # Nats a row by which the draws may score below their mean alone, before their spread is cut.
 _TIE = 1e-3
 
@@ -123,8 +122,12 @@ def measure(
     unseen: Sequence[Unseen],
     free: Iterable[str] = ("spread", "temperature", "noise"),
     start: Calibration | None = None,
+    prior_std: float = 1.0,
 ) -> Calibration:
-    """The best values of the `free` factors that are `adjustable`. The rest are as in `start`."""
+    """The best values of the `free` factors that are `adjustable`. The rest are as in `start`.
+
+    Each one's logarithm has a normal prior about zero, with `prior_std`.
+    """
     start, like = start or Calibration(), unseen[0].f
     names = [name for name in adjustable(likelihood, unseen[0].h) if name in free]
     if len(like) == 1 and "spread" in names:
@@ -135,7 +138,7 @@ def measure(
     fixed = {name: like.new_tensor(value) for name, value in asdict(start).items()}
 
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slope = 0.5 * float(logs @ logs) / _PRIOR_STD**2, logs / _PRIOR_STD**2
+        value, slope = 0.5 * float(logs @ logs) / prior_std**2, logs / prior_std**2
         for part in unseen:
 
             def total(at: Tensor, part: Unseen = part) -> Tensor:

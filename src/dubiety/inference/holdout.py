@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.inference.method import Run
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness
+
+_PRIME = 1_000_003
 
 
 def folds(
@@ -46,17 +49,22 @@ def others(rows: int, fold: np.ndarray) -> np.ndarray:
     return np.delete(np.arange(rows), fold)
 
 
-def split(model: Model, run: Run, most: int = 2000) -> tuple[Model, Data | None]:
+def split(
+    model: Model, run: Run, most: int = 2000, *, masking: bool = False
+) -> tuple[Model, Data | None]:
     """A model to train, and at most `most` rows that it lacks, in the model's units.
 
     They are the user's validation rows if there are any, and otherwise a fifth of the model's own.
-    None can be spared from fewer than ten rows, or from rows that are streamed or sharded.
+    None can be spared from fewer than ten rows. Rows that are streamed or sharded have no numbers:
+    with `masking` the held-out ones stay with a weight of zero, and otherwise there are none.
     """
     data = model.data
     if run.validation is not None:
         return model, run.validation.spread(most)
-    if not isinstance(data, Data) or len(data) < 10:
+    if len(data) < 10 or not (masking or isinstance(data, Data)):
         return model, None
+    if not isinstance(data, Data):
+        return _masked(model, max(5, len(data.sample) // most))
     labelled = model.likelihood.has_classes and data.y.shape[1] == 1
     classes = data.y[:, 0].numpy(force=True) if labelled else None
     count = max(5, -(-len(data) // most))
@@ -68,3 +76,24 @@ def split(model: Model, run: Run, most: int = 2000) -> tuple[Model, Data | None]
         for numbers in (others(len(data), held), held)
     )
     return replace(model, data=kept), unseen
+
+
+def _masked(model: Model, count: int) -> tuple[Model, Data | None]:
+    """Hold out one row in `count`, by a checksum of its values."""
+
+    def is_held(rows: Data) -> Tensor:
+        total = torch.zeros(len(rows), dtype=torch.long, device=rows.y.device)
+        for tensor in rows.tensors:
+            bits = tensor.reshape(len(rows), -1).float().contiguous().view(torch.int32)
+            total += (bits * torch.arange(1, bits.shape[1] + 1, device=bits.device)).sum(1)
+        return total % _PRIME % count == 0
+
+    def masked(rows: Data) -> Data:
+        weight = (~is_held(rows)).to(rows.y.dtype)
+        return replace(rows, weight=weight if rows.weight is None else weight * rows.weight)
+
+    sample = model.data.sample
+    held = sample[is_held(sample).nonzero()[:, 0]]
+    if not 2 <= len(held) <= len(sample) / 2:
+        return model, None
+    return replace(model, data=model.data.mapped(masked)), held

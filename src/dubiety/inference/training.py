@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from numba.extending import register_jitable
-from torch import Tensor
+from torch import Tensor, nn
 
 from dubiety.data import Data
 from dubiety.errors import NumericalError
@@ -28,6 +28,10 @@ from dubiety.runtime.progress import Advance
 Gradient = Callable[[Tensor, Data, int], Tensor]
 
 _MOMENTUM, _MEMORY, _TINY = 0.9, 0.99, 1e-24
+_FEW_ROWS = 1024
+WEAKEST_PRIOR, _STAGES = 1 / 1024, 5
+# For one fit by autograd: in the units of `Network.work_per_row`, and for each batch of an epoch.
+_MOST_WORK, _FEWEST_GRADIENTS = 1.3e11, 4000
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,35 @@ def ascend(
     return position
 
 
+def converged(model: Model, plan: Plan) -> Plateau | None:
+    """A stop for when the log joint no longer rises, if the rows are few enough to tell."""
+    if len(model.data) > _FEW_ROWS or not isinstance(model.data, Data):
+        return None
+    if model.network.reference.norms and not model.pretrained:  # a check would move the statistics
+        return None
+
+    def score(states: Tensor) -> float:
+        return float(model.log_joint(states)[0].mean())
+
+    return Plateau(score, max(20, plan.steps // 25), tolerance=0.01)
+
+
+def affordable_steps(model: Model, effort: float, stack: int, batch_size: int) -> float:
+    """The most steps that a default length may give each of a `stack` of states.
+
+    The usual lengths suit the dense kernel. A pass by autograd can cost a hundred times as much.
+    The limit depends on sizes alone, so that a seed still fixes the result.
+    """
+    network = model.network
+    if network.path == "dense kernel":
+        return math.inf
+    work = batch_size * network.work_per_row
+    if any(isinstance(layer, nn.RNNBase) for layer in network.reference.module.modules()):
+        work = 6 * work + 10_000_000  # the trace does not see the steps within such a layer
+    least = _FEWEST_GRADIENTS * math.ceil(len(model.data) / batch_size) ** 0.75
+    return effort * max(least, _MOST_WORK / work) / stack
+
+
 def of_joint(model: Model) -> Gradient:
     """The gradient of the log joint, as `ascend` takes it."""
     return lambda position, batch, _: model.gradient(position, batch)
@@ -202,7 +235,8 @@ def prior_weight(model: Model) -> float:
 
 def optimisable(model: Model, *, varying_noise: bool = False) -> Model:
     """The model to optimise: with fixed prior scales, and by default a constant noise level."""
-    return model.for_warm_start(noise=not varying_noise)
+    likelihood = model.likelihood if varying_noise else model.likelihood.for_warm_start()
+    return replace(model.using(likelihood=likelihood), prior=model.prior.for_warm_start())
 
 
 def warm_start(
@@ -234,16 +268,19 @@ def train(
 ) -> Tensor:
     """The first stage of `warm_start`, for an `optimisable` model.
 
-    With few rows, a normal prior would pull a deep network to zero before it had learned
-    anything, and zero is a mode. So the prior is weaker for the first third of the steps.
+    A normal prior can pull a deep network to zero before it has learned anything, and zero is a
+    mode. So the prior's weight starts small, and rises geometrically over the first half.
     """
-    weak = model
-    if isinstance(model.prior, NormalDensity) and prior_weight(model) < 1:
-        precision = model.prior.precision * prior_weight(model) ** 2
-        weak = replace(model, prior=NormalDensity(precision))
+    stages = [model]
+    if isinstance(model.prior, NormalDensity):
+        weights = [WEAKEST_PRIOR ** (1 - stage / _STAGES) for stage in range(_STAGES)]
+        stages[:0] = [
+            replace(model, prior=NormalDensity(model.prior.precision * w)) for w in weights
+        ]
 
     def gradient(position: Tensor, batch: Data, step: int) -> Tensor:
-        return (weak if 3 * step < plan.steps else model).gradient(position, batch)
+        stage = min(len(stages) - 1, 2 * _STAGES * step // plan.steps)
+        return stages[stage].gradient(position, batch)
 
     return ascend(model, gradient, states, rates_for(model, states), plan, generator, advance)
 

@@ -11,9 +11,10 @@ from dubiety.inference.method import Method, Run
 from dubiety.inference.samples import Samples
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import StudentT
+from dubiety.sampling import leave_one_out
 from dubiety.sampling.chains import MarkovChains, run_chains
 from dubiety.sampling.kernels.density import Chains
-from dubiety.sampling.mclmc import MCLMC, with_pooled_noise
+from dubiety.sampling.mclmc import MCLMC
 
 _LIGHT_TAILS = 100.0  # degrees of freedom, of noise that is as good as normal
 
@@ -40,22 +41,21 @@ class Blend(Method):
         plan = training.Plan.for_model(model, self.start_effort)
         parts = [(model, self.chains - self.level)]
         parts += [(_levelled(model), self.level)] if self.level else []
-        raw, pooled = [], []
+        runs = []
         for part, count in parts:
             # With more rows than weights, the noise can be trained without overfitting.
             varying = part is model and len(model.data) >= model.network.size
             found = run_chains(
                 part, run, count, plan, course.sample, course.steps, varying_noise=varying
             )
-            raw.append(replace(found, draws=_as_flexible(model, part, found.draws)))
-            pooled.append(_as_flexible(model, part, with_pooled_noise(part, found.draws)))
-        states = torch.cat(pooled, 1)
+            runs.append(replace(found, draws=_as_flexible(model, part, found.draws)))
+        chains = _side_by_side(runs)
         if self.trial:
-            return Samples(predictor=model.predictor, states=states)
+            return Samples(predictor=model.predictor, states=chains.draws)
         level = f", {self.level} of them with constant normal noise" if self.level else ""
         text = f"{self.chains} local chains{level}; each took {course}"
-        posterior = MarkovChains.of(model, _side_by_side(raw), plan, text, local=True)
-        return replace(posterior, states=states)
+        posterior = MarkovChains.of(model, chains, plan, text, local=True)
+        return leave_one_out.calibrated(posterior, model)
 
 
 def _levelled(model: Model) -> Model:
@@ -70,7 +70,7 @@ def _as_flexible(model: Model, part: Model, draws: Tensor) -> Tensor:
     """A copy of `part`'s draws, as the states of `model` that make the same predictions."""
     if part is model:
         return draws.clone()
-    tails = [math.log(_LIGHT_TAILS - 2)] * isinstance(model.likelihood, StudentT)
+    tails = [math.log(_LIGHT_TAILS - 2)] if isinstance(model.likelihood, StudentT) else []
     states = torch.cat([draws, draws.new_tensor(tails).expand(*draws.shape[:2], -1)], 2)
     for slot in list(model.network.layout)[-2:]:  # whose second halves move the noise
         states[..., slot.span.start + slot.size // 2 : slot.span.stop] = 0

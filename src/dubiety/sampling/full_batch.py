@@ -14,10 +14,12 @@ from dubiety.sampling.kernels.hamiltonian import Metropolis, Transition
 from dubiety.sampling.kernels.metric import DENSE_SIZE
 from dubiety.sampling.kernels.no_u_turn import NoUTurn
 
+_FEWEST_STEPS = 16  # that a trajectory is allowed
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trajectories:
-    """The options that `HMC` and `NUTS` share. The latter describes them."""
+    """The options that `HMC` and `NUTS` share."""
 
     chains: int = 4
     warmup: int | None = None
@@ -40,22 +42,15 @@ def check_trajectories(acceptance: float, max_steps: int | None = None) -> None:
         raise InputError(f"acceptance is a probability, so must be below 1, not {acceptance}.")
 
 
-def affordable(model: Model, effort: float) -> int:
-    """The gradients that a full-batch chain takes by default: fewer if they are dear."""
-    work = model.network.size * len(model.data)
-    return math.ceil(effort * min(100_000, max(2000, 4e7 / math.sqrt(work))))
-
-
-def transitions(model: Model, effort: float) -> int:
-    """How many long trajectories to take by default, in warm-up and again for draws."""
-    usual = 500 if model.network.size <= DENSE_SIZE else min(200, affordable(model, 1) / 100)
-    return math.ceil(max(40, usual) * math.sqrt(effort))
-
-
-def longest(model: Model, effort: float) -> int:
-    """The most steps in a trajectory that the default budget allows."""
-    share = affordable(model, effort) / (2 * transitions(model, effort))
-    return 2 ** min(10, max(4, round(math.log2(share))))
+def lengths(model: Model, effort: float, chains: int) -> tuple[int, int]:
+    """The default number of trajectories, in warm-up and again for draws, and their most steps."""
+    size, rows = model.network.size, len(model.data)
+    gradients = min(100_000, max(2000, 4e7 / math.sqrt(size * rows)))  # fewer if each is expensive
+    count = max(40, 500 if size <= DENSE_SIZE else min(200, math.ceil(gradients) / 100))
+    most = training.affordable_steps(model, effort, chains, rows)
+    count = math.ceil(min(count * math.sqrt(effort), max(20, most / (2 * _FEWEST_STEPS))))
+    each = min(math.ceil(effort * gradients), most / 1.5) / (2 * count)
+    return count, min(1024, max(_FEWEST_STEPS, 2 ** round(math.log2(each))))
 
 
 def sample(
@@ -69,7 +64,7 @@ def sample(
     thinning: int = 1,
 ) -> MarkovChains:
     """Run a Hamiltonian kernel on all rows."""
-    usual = transitions(model, run.effort)
+    usual = lengths(model, run.effort, chains)[0]
     draws, warmup = draws_within_budget(model, chains, draws, usual), warmup or usual * thinning
     plan = training.Plan.for_model(model, min(1, run.effort))
     sampler = partial(adaptation.sample, kernel, warmup=warmup, draws=draws, thinning=thinning)
@@ -88,7 +83,14 @@ class HMC(Trajectories, Method):
 
     The end of each is accepted with probability ``min(1, exp(-change in H))``. Warm-up tunes
     the step size, the mass matrix ``M`` and the trajectories' length, which is drawn afresh each
-    time and stays within `max_steps`. The options are as for `NUTS`.
+    time and stays within `max_steps`.
+
+    Args:
+        chains: How many run side by side.
+        warmup: The trajectories in which a chain tunes its step size and mass matrix.
+        draws: The states that each chain keeps.
+        max_steps: The most steps in one trajectory.
+        acceptance: The mean acceptance probability to aim at. Higher gives smaller steps.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), HMC(warmup=100, draws=200)
@@ -100,7 +102,9 @@ class HMC(Trajectories, Method):
     name = "hmc"
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        limit = self.max_steps or 2 * longest(model, run.effort)  # the mean is half of it
+        limit = (
+            self.max_steps or 2 * lengths(model, run.effort, self.chains)[1]
+        )  # the mean is half of it
         kernel = Metropolis(self.acceptance, min(8, limit), limit)
         return self.sample(model, run, kernel)
 
@@ -109,9 +113,14 @@ class HMC(Trajectories, Method):
 class NUTS(Trajectories, Method):
     """The No-U-Turn sampler (Hoffman and Gelman 2014): the reference for small models.
 
-    Each of the `chains` tunes its step size and mass matrix for `warmup` trajectories, and then
-    keeps `draws`. A trajectory runs until it turns back, or for `max_steps`. A higher
-    `acceptance` gives smaller steps. It warns unless the chains agree.
+    A trajectory runs until it turns back. It warns unless the chains agree.
+
+    Args:
+        chains: How many run side by side.
+        warmup: The trajectories in which a chain tunes its step size and mass matrix.
+        draws: The states that each chain keeps.
+        max_steps: The most steps in one trajectory.
+        acceptance: The mean acceptance probability to aim at. Higher gives smaller steps.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), NUTS(warmup=60, draws=150)
@@ -123,7 +132,9 @@ class NUTS(Trajectories, Method):
     name = "nuts"
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        kernel = NoUTurn(self.acceptance, self.max_steps or longest(model, run.effort))
+        kernel = NoUTurn(
+            self.acceptance, self.max_steps or lengths(model, run.effort, self.chains)[1]
+        )
         return self.sample(model, run, kernel)
 
 
@@ -132,8 +143,14 @@ class MALA(Method):
     """The Metropolis-adjusted Langevin algorithm (Roberts and Tweedie 1996).
 
     It proposes ``w + e**2 / 2 * S grad log p(w | y) + N(0, e**2 S)``, and accepts or rejects.
-    The step ``e`` and the matrix ``S`` are tuned for `warmup` steps; then `draws` are kept,
-    `thinning` steps apart. It moves as a random walk does, so needs far more steps than `NUTS`.
+    It moves as a random walk does, so it needs far more steps than `NUTS`.
+
+    Args:
+        chains: How many run side by side.
+        warmup: The steps in which a chain tunes ``e`` and the matrix ``S``.
+        draws: The states that each chain keeps.
+        thinning: The steps from one draw to the next.
+        acceptance: The mean acceptance probability to aim at.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), MALA(warmup=200, thinning=1)
@@ -153,7 +170,7 @@ class MALA(Method):
         check_trajectories(self.acceptance)
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        thinning = min(2 + model.network.size, longest(model, run.effort) // 3)
+        thinning = min(2 + model.network.size, lengths(model, run.effort, self.chains)[1] // 3)
         return sample(
             model,
             run,

@@ -1,7 +1,7 @@
 """The default method: an ensemble of short microcanonical chains."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
@@ -10,9 +10,8 @@ from dubiety.errors import require_positive
 from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods import Continuous
 from dubiety.runtime.progress import Advance
-from dubiety.sampling import chains
+from dubiety.sampling import chains, leave_one_out
 from dubiety.sampling.chains import MarkovChains
 from dubiety.sampling.kernels import microcanonical
 from dubiety.sampling.kernels.density import Chains
@@ -48,11 +47,19 @@ class Course:
 class MCLMC(Method):
     """Microcanonical Langevin Monte Carlo (Robnik et al. 2023), from optimised starting points.
 
-    Each chain is trained by Adam from its own random start (Sommer et al. 2025), tunes itself
-    for `warmup` steps, and then, with the tuning frozen, keeps `draws` states `thinning` steps
-    apart. A step uses every row. On a network each chain stays near its own mode, so the result
-    is an ensemble of local posteriors. `tolerance` is the variance of the energy error per
-    dimension: smaller is less biased, and slower.
+    Each chain is trained by Adam from its own random start (Sommer et al. 2025), tunes itself,
+    and then samples with the tuning frozen. A step uses every row. On a network each chain stays
+    near its own mode, so the result is an ensemble of local posteriors.
+
+    Args:
+        chains: How many run side by side.
+        warmup: The steps in which a chain tunes itself.
+        draws: The states that each chain keeps.
+        thinning: The steps from one draw to the next.
+        tolerance: The variance of the energy error per dimension: smaller is less biased, and
+            slower.
+        calibrate: Under the automatic prior, whether leave-one-out scores set the spread of
+            logits, or the noise. The draws of the weights stay as they were sampled.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise = dubiety.likelihoods.Gaussian(std=1.0)
@@ -67,24 +74,28 @@ class MCLMC(Method):
     draws: int | None = None
     thinning: int | None = None
     tolerance: float | None = None
+    calibrate: bool = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         if self.tolerance is not None:
             require_positive("tolerance", self.tolerance)
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
-        course = self.course(model, usual_steps(model.network.size, len(model.data), run.effort))
+        course = self.course(
+            model, usual_steps(model.network.size, len(model.data), run.effort), run.effort
+        )
         plan = training.Plan.for_model(model, run.effort)
         found = chains.run_chains(model, run, self.chains, plan, course.sample, course.steps)
         text = f"{self.chains} local chains; each took {course}"
         posterior = MarkovChains.of(model, found, plan, text, local=True)
-        return replace(posterior, states=with_pooled_noise(model, found.draws))
+        return leave_one_out.calibrated(posterior, model) if self.calibrate else posterior
 
-    def course(self, model: Model, steps: float) -> Course:
+    def course(self, model: Model, steps: float, effort: float = 1.0) -> Course:
         """The options, completed for a chain of about so many `steps`."""
         size = model.network.size
-        usual = math.ceil(min(2400, max(160, 16_000 / size)) / self.chains)
+        most = training.affordable_steps(model, max(1, effort), self.chains, len(model.data))
+        steps = min(steps, most)
+        usual = math.ceil(min(2400, max(160, min(16_000 / size, most / 3))) / self.chains)
         draws = chains.draws_within_budget(model, self.chains, self.draws, usual)
         return Course(
             warmup=STEPS * math.ceil((self.warmup or steps / 2) / STEPS),
@@ -95,27 +106,7 @@ class MCLMC(Method):
 
 
 def usual_steps(weights: int, rows: int, effort: float = 1.0) -> float:
-    """Dear steps are fewer. A small model can be sampled nearly exactly, and is."""
+    """Fewer steps where each is expensive, and enough for a small model to be nearly exact."""
     steps = effort * min(3400, max(400, 7.5e6 / math.sqrt(weights * rows)))
     # With more weights than rows the warm start overfits, and takes this long to forget.
     return max(steps, 800) if weights > rows else steps
-
-
-def with_pooled_noise(model: Model, draws: Tensor) -> Tensor:
-    """Take out of the noise what the chains' disagreement already counts.
-
-    A chain that fits the training rows imperfectly calls its own error noise, and pooling counts
-    that error again as epistemic. So the noise level moves as it would if every chain had the
-    pooled mean. Where the chains agree on the training rows, nothing changes.
-    """
-    likelihood, size = model.likelihood, model.network.size
-    if not isinstance(likelihood, Continuous) or likelihood.fixed_scale is not None:
-        return draws
-    sample = model.data.spread(1024)
-    states = draws[:: math.ceil(len(draws) / 16)]
-    h, f = states.flatten(0, 1)[:, size:], model.network.forward_all(states.flatten(0, 1), sample.x)
-    separate = likelihood.level_shift(f, sample.y, h)
-    means = f.unflatten(0, states.shape[:2])[..., : sample.y.shape[1]]
-    means += means.mean((0, 1)) - means.mean(0)
-    draws[..., size:] += (likelihood.level_shift(f, sample.y, h) - separate).clamp(max=0)
-    return draws

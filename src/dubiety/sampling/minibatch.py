@@ -14,6 +14,7 @@ from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
 from dubiety.runtime.progress import Advance
+from dubiety.sampling import leave_one_out
 from dubiety.sampling.chains import MarkovChains, draws_within_budget, run_chains
 from dubiety.sampling.kernels import stochastic
 from dubiety.sampling.kernels.density import Chains
@@ -22,7 +23,7 @@ from dubiety.sampling.kernels.stochastic import Langevin, StepSizes, Underdamped
 
 @dataclass(frozen=True, kw_only=True)
 class Minibatch:
-    """The options that the minibatch samplers share. `SGLD` describes them."""
+    """The options that the minibatch samplers share."""
 
     chains: int | None = None
     warmup: int | None = None
@@ -32,6 +33,7 @@ class Minibatch:
     cycles: int | None = None
     step_size: float | None = None
     preconditioned: bool = True
+    calibrate: bool = True
 
     def check(self) -> None:
         if self.cycles is not None:
@@ -48,12 +50,15 @@ class Minibatch:
     ) -> MarkovChains:
         """Run `dynamics` in cycles, or else by ``decaying(warmup, steps, draws)``."""
         size, rows = model.network.size, len(model.data)
-        chains = self.chains or (8 if size <= 10_000 else 4 if size <= 2_000_000 else 2)
         plan = training.Plan.for_model(model, run.effort, None, self.batch_size)
         per_epoch = math.ceil(rows / plan.batch_size)
-        # Dear steps are fewer, but many rows still get a few passes.
+        # Fewer steps where each is expensive, but many rows still get a few passes.
         least = min(6000, max(1500, 8 * per_epoch))
         usual = run.effort * min(12_000, max(least, 4e6 / math.sqrt(size * plan.batch_size)))
+        most = 0.75 * training.affordable_steps(model, run.effort, 1, plan.batch_size)
+        cheap = size <= 10_000 and 8 * usual <= most
+        chains = self.chains or (8 if cheap else 4 if size <= 2_000_000 else 2)
+        usual = min(usual, most / chains)
         steps = self.epochs * per_epoch if self.epochs else math.ceil(usual)
         plan = training.Plan(min(plan.steps, max(100, steps)), plan.batch_size)
         warmup = self.warmup or math.ceil(steps / 3)
@@ -85,8 +90,12 @@ class Minibatch:
             f"{chains} local chains on batches of {plan.batch_size:,} rows; each took {warmup:,} "
             f"steps to warm up, then {draws:,} draws in {steps:,} steps"
         )
-        text += "" if decaying else f" and {cycles} cycles"
-        return MarkovChains.of(model, result, plan, text, local=True, asked_step=self.step_size)
+        if not decaying:
+            text += f" and {cycles} cycles"
+        posterior = MarkovChains.of(
+            model, result, plan, text, local=True, asked_step=self.step_size
+        )
+        return leave_one_out.calibrated(posterior, model) if self.calibrate else posterior
 
 
 def noisy(
@@ -110,7 +119,7 @@ def noisy(
         lambda states, batch: model.data.pooled(model.gradient(states, batch)),
         assess,
         torch.cat([floor[0].clamp(min=1e-4), ones[0, size:]]),
-        # Each degree of heat costs half a nat for every weight, which the rows must bear.
+        # Excess temperature costs half a nat a weight, so fewer rows allow less of it.
         heating=0.5 * min(1, rows / (10 * size)),
     )
 
@@ -123,10 +132,18 @@ class SGLD(Minibatch, Method):
 
         w += e / 2 * P (grad log p(w) + N / M * sum of grad log p(y_i | x_i, w)) + N(0, e P).
 
-    Several `chains` start from separately trained modes. In `warmup` steps each chooses its
-    largest `step_size` and, if `preconditioned`, the matrix ``P``. Over the next `epochs` the
-    step falls to zero and restarts, `cycles` times, and `draws` are kept where it is small.
-    With `decay` it is ``step_size * (1 + t / offset) ** -decay`` instead.
+    Args:
+        chains: How many run side by side, from separately trained modes.
+        warmup: The steps in which a chain chooses its step size and preconditioner.
+        draws: The states that each chain keeps, where the step is small.
+        epochs: The passes over the rows after the warm-up.
+        batch_size: The rows in one step.
+        cycles: How many times the step falls to zero and restarts.
+        step_size: The largest step.
+        preconditioned: Whether a diagonal preconditioner is learned.
+        calibrate: As for `MCLMC`.
+        decay: In place of cycles, take steps of ``step_size * (1 + t / offset) ** -decay``.
+        offset: The steps over which that decay sets in.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), SGLD(epochs=500, batch_size=50)
@@ -165,9 +182,19 @@ class SGLD(Minibatch, Method):
 class SGHMC(Minibatch, Method):
     """Stochastic gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin 2014).
 
-    It is `SGLD` with a momentum, which crosses long valleys sooner. Each step the momentum
-    loses the share `friction`, and gains the noise that keeps its temperature at 1. The other
-    options are as for `SGLD`.
+    It is `SGLD` with a momentum, which crosses long valleys sooner.
+
+    Args:
+        chains: How many run side by side, from separately trained modes.
+        warmup: The steps in which a chain chooses its step size and preconditioner.
+        draws: The states that each chain keeps, where the step is small.
+        epochs: The passes over the rows after the warm-up.
+        batch_size: The rows in one step.
+        cycles: How many times the step falls to zero and restarts.
+        step_size: The largest step.
+        preconditioned: Whether a diagonal preconditioner is learned.
+        calibrate: As for `MCLMC`.
+        friction: The share of the momentum that each step replaces with noise.
 
     >>> x = torch.linspace(-1, 1, 100)[:, None]
     >>> noise, method = dubiety.likelihoods.Gaussian(std=1.0), SGHMC(epochs=500, batch_size=50)

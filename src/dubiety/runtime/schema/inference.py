@@ -36,10 +36,10 @@ FROM_VERSION_1: dict[str, Step] = {
     "Diagnostics": to("sampling.diagnostics"),
     "MAP": to("method.map"),
     "Ensemble": to("method.ensemble"),
-    "MCLMC": to("method.mclmc"),
+    "MCLMC": to("method.mclmc", calibrate=True),
     "HMC": to("method.hmc"),
     "NUTS": to("method.nuts"),
     "MALA": to("method.mala"),
-    "SGLD": to("method.sgld"),
-    "SGHMC": to("method.sghmc"),
+    "SGLD": to("method.sgld", calibrate=True),
+    "SGHMC": to("method.sghmc", calibrate=True),
 }

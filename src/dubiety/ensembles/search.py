@@ -1,0 +1,189 @@
+"""Training to modes, where held-out rows choose the prior's weight and set the noise.
+
+At a mode, the automatic prior can flatten a network that has few rows, and can fail to stop one
+from fitting its noise. So the prior's weight rises over several rounds of training, and the round
+that best predicts the held-out rows is kept. A last round gives those rows back.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from dubiety.data import Data
+from dubiety.inference import calibration, holdout, training
+from dubiety.inference.calibration import Calibration, Unseen
+from dubiety.inference.hyperparameters import fitted_hyperparameters
+from dubiety.inference.method import Run
+from dubiety.inference.samples import Samples
+from dubiety.model.joint import Model
+from dubiety.model.priors.base import Density
+from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.runtime.progress import Advance
+
+_WEAKEST, _STRONGEST = training.WEAKEST_PRIOR, 4.0
+_MOST_ROUNDS, _ROUND_STEPS = 7, 80
+_PRIOR_STD = 0.3  # of a correction's logarithm: the same few rows choose the round too
+_HOPELESS = 0.3  # nats a row by which a round's training score is below the best held-out one
+_MOST_ROWS = 2000  # that are held out or scored
+
+
+@dataclass(frozen=True, eq=False)
+class Pull:
+    """A `prior` to the power `weight`, centred for each member on its `anchors` ``(S, D)``."""
+
+    prior: Density
+    anchors: Tensor | None = None
+    weight: float = 1.0
+
+    def log_prob(self, weights: Tensor) -> Tensor:
+        return self.weight * self.prior.log_prob(self._centred(weights))
+
+    def add_gradient(self, weights: Tensor, total: Tensor) -> None:
+        centred = self._centred(weights)
+        # Only a normal prior is weighted, and its gradient is linear.
+        self.prior.add_gradient(centred if self.weight == 1 else centred * self.weight, total)
+
+    def for_warm_start(self) -> Density:
+        return self
+
+    def _centred(self, weights: Tensor) -> Tensor:
+        return weights if self.anchors is None else weights - self.anchors
+
+
+@dataclass(frozen=True)
+class _Round:
+    """The end of a round, and how it did on the held-out rows."""
+
+    states: Tensor
+    statistics: dict[str, Tensor]
+    weight: float
+    calibration: Calibration
+    score: float
+
+
+@dataclass(frozen=True)
+class Search:
+    """Trains a stack of states under `pull`, at these `rates`, within the `plan`."""
+
+    model: Model
+    pull: Pull
+    rates: Tensor
+    plan: training.Plan
+    run: Run
+    advance: Advance
+
+    def modes(self, start: Tensor) -> Samples:
+        """The trained states, calibrated if any rows could be held out."""
+        model, plan = self.model, self.plan
+        automatic = isinstance(model.prior, GroupDensity)
+        measurable = self._factors(start) if len(start) > 1 else []
+        kept, held = model, None
+        if automatic or measurable:
+            kept, held = holdout.split(model, self.run, _MOST_ROWS, masking=True)
+        first = self._train(training.optimisable(kept), start, plan.steps // 4, automatic)
+        if held is None:
+            steps = plan.steps - plan.steps // 4
+            return self._posterior(self._train(model, first, steps, False))
+        best = self._best_round(kept, held, first, self._weights(automatic))
+        notes = {"prior weight": f"{best.weight:.2g}, by held-out rows"} if automatic else {}
+        model.network.reference.statistics = dict(best.statistics)
+        if self.run.validation is not None:  # no row is missing, and `fit` calibrates
+            return self._posterior(best.states, notes)
+        states = self._round(model, best.states, plan.steps // 4, best.weight)
+        found = self._after_refit(best.calibration, states, held)
+        return self._posterior(states, notes).calibrated(found, f"from {len(held):,} held-out rows")
+
+    def _weights(self, automatic: bool) -> list[float]:
+        count = max(1, min(_MOST_ROUNDS, self.plan.steps // 2 // _ROUND_STEPS))
+        if not automatic:
+            return [1.0] * count
+        if count == 1:
+            return [math.sqrt(_WEAKEST * _STRONGEST)]
+        return [_WEAKEST * (_STRONGEST / _WEAKEST) ** (i / (count - 1)) for i in range(count)]
+
+    def _best_round(self, kept: Model, held: Data, states: Tensor, weights: list[float]) -> _Round:
+        """The strongest prior's, of those within a nat of the best."""
+        likelihood, reference, ranks = kept.likelihood, kept.network.reference, kept.data.ranks
+        seen, rounds = kept.data.spread(_MOST_ROWS), list[_Round]()
+        for weight in weights:
+            states = self._with_noise_of(
+                kept if rounds else training.optimisable(kept), states, held
+            )
+            states = self._round(kept, states, self.plan.steps // 2 // len(weights), weight)
+            unseen = self._outputs(states, held)
+            found = calibration.measure(
+                likelihood, unseen, self._factors(states), prior_std=_PRIOR_STD
+            )
+            score = calibration.score(likelihood, unseen, found)
+            fit = calibration.score(likelihood, self._outputs(states, seen), found)
+            found, (score, fit) = ranks.first(found), ranks.first([score, fit])
+            statistics = {name: stack.clone() for name, stack in reference.statistics.items()}
+            rounds.append(_Round(states, statistics, weight, found, score))
+            best = max(past.score for past in rounds)
+            if fit < best - _HOPELESS:
+                break
+        return [past for past in rounds if not past.score < best - 1 / len(held)][-1]
+
+    def _after_refit(self, before: Calibration, states: Tensor, held: Data) -> Calibration:
+        """`before`, with the noise's variance made less dependent on which rows were held out.
+
+        It is that of all rows after the refit, plus what the refit took from the held-out ones.
+        """
+        if "noise" not in self._factors(states):
+            return before
+        likelihood = self.model.likelihood
+        of_all, of_held = (
+            calibration.measure(likelihood, self._outputs(states, rows), ["noise"]).noise
+            for rows in (self.model.data.spread(4 * _MOST_ROWS), held)
+        )
+        variance = of_all**2 + max(0.0, before.noise**2 - of_held**2)
+        return replace(before, noise=self.model.data.ranks.first(math.sqrt(variance)))
+
+    def _factors(self, states: Tensor) -> list[str]:
+        """Those to measure. The spread is for rows unlike these, so it stays."""
+        names = calibration.adjustable(self.model.likelihood, states[:, self.model.network.size :])
+        return [name for name in names if name != "spread"]
+
+    def _with_noise_of(self, model: Model, states: Tensor, held: Data) -> Tensor:
+        """`states` with the noise levels of the `held` rows. Training residuals understate them."""
+        size, likelihood = model.network.size, model.likelihood
+        if not likelihood.noise_levels(states[:, size:]).numel():
+            return states
+        states = states.clone()
+        f = model.network.forward_all(states, held.x)
+        if not likelihood.is_identifiable:  # the members' hyperparameters mean different things
+            parts = zip(f.split(1), states[:, size:].split(1), strict=True)
+        else:
+            parts = zip([f], [states[:, size:]], strict=True)
+        for outputs, h in parts:
+            h[:] = fitted_hyperparameters(
+                likelihood, outputs, held.y, held.weight, start=h.mean(0, keepdim=True)
+            )
+        return states
+
+    def _round(self, model: Model, states: Tensor, steps: int, weight: float) -> Tensor:
+        """Train with the noise's level held still."""
+        rates = self.rates.clone()
+        model.likelihood.noise_levels(rates[None, model.network.size :]).zero_()
+        return self._ascend(model, states, steps, weight, rates)
+
+    def _train(self, model: Model, states: Tensor, steps: int, weak: bool) -> Tensor:
+        return self._ascend(model, states, steps, _WEAKEST if weak else 1.0, self.rates)
+
+    def _ascend(
+        self, model: Model, states: Tensor, steps: int, weight: float, rates: Tensor
+    ) -> Tensor:
+        model = replace(model, prior=replace(self.pull, weight=weight))
+        plan = replace(self.plan, steps=max(1, steps))
+        settings = (plan, self.run.generator, self.advance)
+        until = training.converged(model, plan)
+        return training.ascend(
+            model, training.of_joint(model), states, rates, *settings, until=until
+        )
+
+    def _outputs(self, states: Tensor, rows: Data) -> list[Unseen]:
+        return self._posterior(states).unseen(rows)
+
+    def _posterior(self, states: Tensor, notes: dict[str, str] | None = None) -> Samples:
+        return Samples(predictor=self.model.predictor, states=states[None], notes=notes or {})
