@@ -321,3 +321,13 @@ def test_a_prediction_from_draws_has_the_slope_of_its_differences():
         return p.mean, p.std, posterior.sample_functions(x, 2)
 
     assert torch.autograd.gradcheck(results, torch.randn(2, 2).double().requires_grad_())
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_a_file_leaves_out_only_the_weights_that_the_module_has(tmp_path, pretrained):
+    net, (x, y) = mlp(1, 100, 100, 2, 1), sine(20)
+    options = {"parameters": "last_layer", "pretrained": pretrained, "method": MAP(epochs=8)}
+    posterior = dubiety.fit(net, (x, y), "gaussian", **options)
+    posterior.save(path := tmp_path / "m.dub", frozen=False)
+    assert (path.stat().st_size < 20_000) == pretrained
+    assert torch.equal(dubiety.load(path, net).predict(x).mean, posterior.predict(x).mean)

@@ -135,3 +135,15 @@ def test_joblib_fits_and_ships_estimators():
         fitted = parallel(joblib.delayed(model.fit)(x, y) for _ in range(2))
         found = parallel(joblib.delayed(each.predict)(x) for each in fitted)
     np.testing.assert_allclose(found, [model.fit(x, y).predict(x)] * 2, atol=1e-6)
+
+
+def test_a_callers_autocast_changes_nothing():
+    net, (x, y) = nn.Sequential(nn.Linear(1, 8), nn.LayerNorm(8), nn.Linear(8, 1)), sine(40)
+
+    def results():
+        posterior = dubiety.fit(net, (x, y), "gaussian", method=short("ensemble"))
+        return posterior.predict(x).std, posterior.sample_weights(2)
+
+    expected = results()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)

@@ -25,6 +25,7 @@ from dubiety.model.priors import Prior
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.network import Network
 from dubiety.runtime import randomness, ranks
+from dubiety.runtime.devices import without_autocast
 from dubiety.runtime.files import PathLike
 from dubiety.runtime.progress import Progress
 from dubiety.runtime.ranks import Ranks
@@ -38,6 +39,7 @@ _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
 
 
+@without_autocast()
 def fit(
     model: nn.Module | list[nn.Module] | tuple[nn.Module, ...],
     data: Any,

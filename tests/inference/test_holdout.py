@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import torch
 from hypothesis import given, settings
@@ -7,8 +5,7 @@ from hypothesis import strategies as st
 from support import mlp, model_of, sine
 
 from dubiety import likelihoods, priors
-from dubiety.data import Data, as_rows
-from dubiety.data.stream import survey
+from dubiety.data import Data, as_rows, stream
 from dubiety.inference import holdout
 from dubiety.inference.method import Run
 from dubiety.model.build import build_model
@@ -49,13 +46,14 @@ def test_a_split_loses_no_row_and_prefers_the_users_rows():
 
 
 @torch.no_grad()
-def test_streamed_rows_are_held_out_by_their_weight():
+def test_streamed_rows_are_held_out_by_their_weight(monkeypatch):
+    monkeypatch.setattr(stream, "WINDOW_ROWS", 200)
     x, y = sine(400)
     rows = as_rows(list(zip(x.split(50), y.split(50), strict=True)), 0)
     model = build_model(mlp(1, 3, 1), rows, likelihoods.Gaussian(), priors.Hierarchical())
-    model = replace(model, data=survey(lambda _: model.data.chunks(50), 0, once=True))
     assert not isinstance(model.data, Data)
     kept, held = holdout.split(model, Run(randomness.seeded(0), Progress(False)), masking=True)
     whole = kept.data.whole()
-    assert 55 < len(held) < 105
-    assert torch.equal(whole.y[whole.weight == 0].sort(0)[0], held.y.sort(0)[0])
+    masked = whole.y[whole.weight == 0]
+    assert 55 < len(masked) < 105
+    assert torch.isin(held.y, masked).all()

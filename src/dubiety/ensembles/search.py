@@ -8,6 +8,7 @@ that best predicts the held-out rows is kept. A last round gives those rows back
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from dubiety.data import Data
@@ -24,6 +25,7 @@ from dubiety.runtime.progress import Advance
 _WEAKEST, _STRONGEST = training.WEAKEST_PRIOR, 4.0
 _MOST_ROUNDS, _ROUND_STEPS = 7, 80
 _PRIOR_STD = 0.3  # of a correction's logarithm: the same few rows choose the round too
+_TIE_ROWS = 30  # with fewer held-out rows, a whole nat would pass a far worse round as a tie
 _HOPELESS = 0.3  # nats a row by which a round's training score is below the best held-out one
 _MOST_ROWS = 2000  # that are held out or scored
 
@@ -59,7 +61,19 @@ class _Round:
     statistics: dict[str, Tensor]
     weight: float
     calibration: Calibration
-    score: float
+    scores: Tensor  # of each row
+
+
+def _chosen(rounds: list[_Round]) -> _Round:
+    """The round with the strongest prior, of those within a nat of the best.
+
+    So many rows cannot show that an event is rarer than one in so many. That bounds what one row
+    can cost a round, or else a single miss would hand the choice to a network that has collapsed.
+    """
+    scores = torch.stack([past.scores for past in rounds]).nan_to_num(-math.inf)
+    rows = scores.shape[1]
+    means = (scores - scores.amax(0)).clamp(min=-math.log(rows)).mean(1)
+    return rounds[int((means >= means.max() - 1 / max(rows, _TIE_ROWS)).nonzero()[-1])]
 
 
 @dataclass(frozen=True)
@@ -103,7 +117,6 @@ class Search:
         return [_WEAKEST * (_STRONGEST / _WEAKEST) ** (i / (count - 1)) for i in range(count)]
 
     def _best_round(self, kept: Model, held: Data, states: Tensor, weights: list[float]) -> _Round:
-        """The strongest prior's, of those within a nat of the best."""
         likelihood, reference, ranks = kept.likelihood, kept.network.reference, kept.data.ranks
         seen, rounds = kept.data.spread(_MOST_ROWS), list[_Round]()
         for weight in weights:
@@ -115,15 +128,14 @@ class Search:
             found = calibration.measure(
                 likelihood, unseen, self._factors(states), prior_std=_PRIOR_STD
             )
-            score = calibration.score(likelihood, unseen, found)
+            scores = calibration.scores(likelihood, unseen, found).cpu()
             fit = calibration.score(likelihood, self._outputs(states, seen), found)
-            found, (score, fit) = ranks.first(found), ranks.first([score, fit])
+            found, scores, fit = ranks.first(found), ranks.first(scores), ranks.first(fit)
             statistics = {name: stack.clone() for name, stack in reference.statistics.items()}
-            rounds.append(_Round(states, statistics, weight, found, score))
-            best = max(past.score for past in rounds)
-            if fit < best - _HOPELESS:
+            rounds.append(_Round(states, statistics, weight, found, scores))
+            if fit < max(float(past.scores.mean()) for past in rounds) - _HOPELESS:
                 break
-        return [past for past in rounds if not past.score < best - 1 / len(held)][-1]
+        return _chosen(rounds)
 
     def _after_refit(self, before: Calibration, states: Tensor, held: Data) -> Calibration:
         """`before`, with the noise's variance made less dependent on which rows were held out.
@@ -150,17 +162,16 @@ class Search:
         size, likelihood = model.network.size, model.likelihood
         if not likelihood.noise_levels(states[:, size:]).numel():
             return states
-        states = states.clone()
-        f = model.network.forward_all(states, held.x)
-        if not likelihood.is_identifiable:  # the members' hyperparameters mean different things
-            parts = zip(f.split(1), states[:, size:].split(1), strict=True)
-        else:
-            parts = zip([f], [states[:, size:]], strict=True)
-        for outputs, h in parts:
-            h[:] = fitted_hyperparameters(
-                likelihood, outputs, held.y, held.weight, start=h.mean(0, keepdim=True)
-            )
-        return states
+        f, h = model.network.forward_all(states, held.x), states[:, size:]
+        if likelihood.is_identifiable:
+            start = h.mean(0, keepdim=True)
+            h = fitted_hyperparameters(likelihood, f, held.y, held.weight, start=start)
+        else:  # a mixture's components differ between members, so their levels all move as one
+            each = [
+                Unseen(own, level, held) for own, level in zip(f.split(1), h.split(1), strict=True)
+            ]
+            h = calibration.measure(likelihood, each, ["noise"]).hyperparameters(likelihood, h)
+        return torch.cat([states[:, :size], h.expand(len(states), -1)], 1)
 
     def _round(self, model: Model, states: Tensor, steps: int, weight: float) -> Tensor:
         """Train with the noise's level held still."""

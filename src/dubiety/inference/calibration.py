@@ -9,7 +9,8 @@ A posterior takes part by defining `Posterior._draws_at`; see there.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class Unseen:
     rows: Data
     log_weights: Tensor | None = None
 
-    @property
+    @cached_property
     def centre(self) -> Tensor:
         if self.log_weights is None:
             return self.f.mean(0)
@@ -86,13 +87,13 @@ class Unseen:
         """The draws' mean, as the only one."""
         return Unseen(self.centre[None], self.h.mean(0, keepdim=True), self.rows)
 
-    def score(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
-        """The sum of the rows' log predictive densities, for factors that are tensors."""
-        f = self.centre.lerp(self.f, spread) / temperature
+    def scores(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
+        """Each row's weighted log predictive density ``(N,)``, for factors that are tensors."""
+        f = self.f if len(self.f) == 1 else self.centre.lerp(self.f, spread)
         h = self.h + noise.log() * _levels(likelihood, self.h)
-        each = likelihood.log_prob(f, self.rows.y, h)
+        each = likelihood.log_prob(f / temperature, self.rows.y, h)
         each = each + (-math.log(len(f)) if self.log_weights is None else self.log_weights)
-        return weighted(each.logsumexp(0)[None], self.rows.weight).sum(dtype=torch.float64)
+        return weighted(each.logsumexp(0)[None], self.rows.weight)[0].double()
 
 
 def adjustable(likelihood: Likelihood, h: Tensor) -> list[str]:
@@ -106,15 +107,16 @@ def adjustable(likelihood: Likelihood, h: Tensor) -> list[str]:
     return [name for name, holds in applies.items() if holds]
 
 
+def scores(likelihood: Likelihood, unseen: Sequence[Unseen], calibration: Calibration) -> Tensor:
+    """Each row's weighted log predictive density ``(N,)``, in the model's units."""
+    factors = unseen[0].f.new_tensor(astuple(calibration))
+    return torch.cat([part.scores(likelihood, *factors) for part in unseen])
+
+
 def score(likelihood: Likelihood, unseen: Sequence[Unseen], calibration: Calibration) -> float:
-    """The mean log predictive density of a row, in the model's units."""
-    factors = unseen[0].f.new_tensor(list(asdict(calibration).values()))
-    total = sum(float(part.score(likelihood, *factors)) for part in unseen)
-    return total / sum(total_weight(part.rows) for part in unseen)
-
-
-def total_weight(rows: Data) -> float:
-    return len(rows) if rows.weight is None else float(rows.weight.sum())
+    """The weighted mean of a row's log predictive density."""
+    weights = (len(u.rows) if u.rows.weight is None else float(u.rows.weight.sum()) for u in unseen)
+    return float(scores(likelihood, unseen, calibration).sum()) / sum(weights)
 
 
 def measure(
@@ -143,7 +145,8 @@ def measure(
 
             def total(at: Tensor, part: Unseen = part) -> Tensor:
                 nonlocal value
-                found = part.score(likelihood, **fixed | dict(zip(names, at.exp(), strict=True)))
+                factors = fixed | dict(zip(names, at.exp(), strict=True))
+                found = part.scores(likelihood, **factors).sum()
                 value -= float(found.detach())
                 return found
 

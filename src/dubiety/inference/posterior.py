@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,22 +21,45 @@ from dubiety.model.predictor import Predictor
 from dubiety.model.standardisation import Units
 from dubiety.network import Snapshot
 from dubiety.runtime import budget, randomness, storage
+from dubiety.runtime.devices import without_autocast
 from dubiety.runtime.files import PathLike
 
 # The outputs that a calibration is measured on, at most; draws are thinned to fit, down to a few.
 _UNSEEN_VALUES, _FEWEST_DRAWS = 1 << 24, 8
 
 
+class Diagnostics(Protocol):
+    """What a sampler reports of its run. See `dubiety.sampling.diagnostics.Diagnostics`."""
+
+    predictions: Tensor
+    log_joint: Tensor
+    instability: float
+    step_size: Tensor
+    divergent: Tensor
+    acceptance: Tensor | None
+    rhat: dict[str, float]
+    ess: dict[str, float]
+    healthy: bool
+    problems: list[str]
+    verdict: str
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Posterior(ABC):
-    """A distribution over a network's weights.
+    """A distribution over a network's weights, which `dubiety.fit` and `dubiety.load` return.
 
-    A subclass is a `storable` dataclass that says how to draw states and how to mix them.
+    A subclass is a stored dataclass that says how to draw states and how to mix them.
+
+    Args:
+        predictor: The network, the likelihood and the units.
+        notes: The lines of `summary`.
+        results: What the method found, such as `log_evidence`.
+        calibration: The corrections to predictions and functions; see `with_calibration`.
     """
 
     predictor: Predictor = field(default=None, metadata=storage.UNSAVED)  # type: ignore[assignment]
-    notes: dict[str, str] = field(default_factory=dict)  # the lines of `summary`
-    results: dict[str, Any] = field(default_factory=dict)  # `log_evidence` and the like
+    notes: dict[str, str] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
     calibration: Calibration = field(default_factory=Calibration)
 
     @abstractmethod
@@ -84,17 +107,23 @@ class Posterior(ABC):
         """The predictive distribution of the targets at the rows of `x`."""
         return self.predictive(x, self._dtype)
 
+    @without_autocast()
     def predictive(self, x: Any, dtype: torch.dtype) -> Predictive:
         """As `predict`, with results in `dtype`."""
         suited, inputs = self._adapted_to(x)
         predictor = suited.predictor
         # Copied, because a large prediction reads its rows again later.
         blocks = suited._blocks(data.each(torch.clone, inputs))
+        blocks = replace(blocks, make=without_autocast()(blocks.make))
         binary = isinstance(predictor.likelihood, Bernoulli)
         return Predictive(blocks, predictor.target_shape, dtype, binary=binary)
 
+    @without_autocast()
     def sample_weights(self, n: int, *, seed: int = 0) -> dict[str, Tensor]:
-        """`n` draws of each random parameter, ``(n, *shape)``, for use on raw data."""
+        """`n` draws of each random parameter, ``(n, *shape)``, for use on raw data.
+
+        They are as they were inferred: `calibration` acts on the network's outputs.
+        """
         network = self.predictor.network
         tensors = self._raw(self._draw(n, self._generator(n, network.size, seed)))
         return {name: tensors[name].contiguous() for name in network.layout.slots}
@@ -112,6 +141,7 @@ class Posterior(ABC):
         tensors = self._raw(network.weights[None]).items()
         return {name: t[0].clone() for name, t in tensors if name not in network.layout.slots}
 
+    @without_autocast()
     def sample_functions(self, x: Any, n: int, *, seed: int = 0) -> Tensor:
         """`n` functions at the rows of `x`, ``(n, N, ...)``; a seed gives the same for any `x`.
 
@@ -145,9 +175,9 @@ class Posterior(ABC):
         return float(self._result("elbo"))
 
     @property
-    def diagnostics(self) -> Any:
+    def diagnostics(self) -> Diagnostics:
         """How a sampler's run went."""
-        return self._result("diagnostics")
+        return cast(Diagnostics, self._result("diagnostics"))
 
     @property
     def validation_loss(self) -> dict[str, float]:
@@ -204,9 +234,15 @@ class Posterior(ABC):
     def __repr__(self) -> str:
         return f"Posterior({self.notes.get('method', '')})"
 
-    def save(self, path: PathLike) -> None:
-        """Write one file, which ``dubiety.load(path, net)`` reads."""
-        storage.write(path, SavedPosterior.of(self))
+    def save(self, path: PathLike, *, frozen: bool = True) -> None:
+        """Write one file, which ``dubiety.load(path, net)`` reads.
+
+        Args:
+            path: The file.
+            frozen: Whether to include the frozen weights. If not, `load` takes them from `net`,
+                and checks them.
+        """
+        storage.write(path, SavedPosterior.of(self, frozen))
 
     def _adapted_to(self, x: Any) -> tuple[Self, Inputs]:
         """This posterior for inputs like `x`, and those made ready for the network."""
@@ -264,11 +300,11 @@ class SavedPosterior:
     columns: list[str] | None
 
     @classmethod
-    def of(cls, posterior: Posterior) -> Self:
+    def of(cls, posterior: Posterior, frozen: bool = True) -> Self:
         p = posterior.predictor
         return cls(
             posterior,
-            Snapshot.of(p.network),
+            Snapshot.of(p.network, frozen=frozen),
             own.stored(p.likelihood, p.network, math.prod(p.target_shape)),
             p.units,
             p.target_shape,

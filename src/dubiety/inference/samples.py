@@ -6,12 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubiety import data
 from dubiety.data import Inputs
-from dubiety.inference import input_gradients
 from dubiety.inference.posterior import Posterior
 from dubiety.model.predictive import Blocks
-from dubiety.runtime import budget
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -25,7 +22,7 @@ class Samples(Posterior):
 
     def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
         network, states = self.predictor.network, self.states.flatten(0, 1)
-        return input_gradients.forward(network, states, x), states[:, network.size :]
+        return network.forward(states, x), states[:, network.size :]
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         return self.states.flatten(0, 1)[self._chains(n, generator), : self.predictor.network.size]
@@ -33,8 +30,7 @@ class Samples(Posterior):
     def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
         # All states run, in order, because their chains may differ in BatchNorm statistics.
         chosen, network = self._chains(n, generator), self.predictor.network
-        spans = budget.spans(data.count(x), network.rows_forward)
-        return torch.cat([self._draws_at(data.take(x, rows))[0][chosen] for rows in spans], 1)
+        return network.forward_all(self.states.flatten(0, 1), x, chosen)
 
     def _chains(self, n: int, generator: torch.Generator) -> Tensor:
         """Indices of `n` states; none repeats until all have been used."""

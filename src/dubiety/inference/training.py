@@ -5,8 +5,8 @@ Begin from `starts.initial` or `starts.dispersed`. For the noise given the outpu
 """
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from types import SimpleNamespace
@@ -133,7 +133,7 @@ def ascend(
     position, rule = start.clone(), Adam(start, rates) if isinstance(rates, Tensor) else rates
     batches, end = model.data.batches(plan.batch_size, generator), SimpleNamespace(step=plan.steps)
     data, reference, end.slope = model.data, model.network.reference, 2.0
-    with nullcontext() if model.pretrained else reference.estimating_statistics(len(start)):
+    with nullcontext() if model.pretrained else _learning_statistics(model, len(start)):
         record = until.record if until else None
         state = (position, rule, end, record, batches, generator, memory, *reference.running)
         steps = takewhile(lambda step: step <= end.step, count(1))
@@ -158,6 +158,17 @@ def ascend(
     return position
 
 
+@contextmanager
+def _learning_statistics(model: Model, stack: int) -> Iterator[None]:
+    """A block in which BatchNorm learns. Each state goes on from its own statistics, if any."""
+    reference = model.network.reference
+    before = {name: old for name, old in reference.statistics.items() if len(old) == stack}
+    with reference.estimating_statistics(stack):
+        for name, old in before.items():
+            reference.statistics[name].copy_(old)
+        yield
+
+
 def converged(model: Model, plan: Plan) -> Plateau | None:
     """A stop for when the log joint no longer rises, if the rows are few enough to tell."""
     if len(model.data) > _FEW_ROWS or not isinstance(model.data, Data):
@@ -178,7 +189,7 @@ def affordable_steps(model: Model, effort: float, stack: int, batch_size: int) -
     The limit depends on sizes alone, so that a seed still fixes the result.
     """
     network = model.network
-    if network.path == "dense kernel":
+    if network.is_compiled:
         return math.inf
     work = batch_size * network.work_per_row
     if any(isinstance(layer, nn.RNNBase) for layer in network.reference.module.modules()):

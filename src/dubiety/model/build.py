@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from dubiety.data import Data, Inputs, Rows, Shards
+from dubiety.data import Inputs, Rows, Shards
 from dubiety.errors import InputError
-from dubiety.model.distributions.observation import PADDING
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import Likelihood
 from dubiety.model.predictor import Predictor
 from dubiety.model.priors import Prior
 from dubiety.model.standardisation import Units
 from dubiety.network import Network
+from dubiety.network.language_models import require_shifted
 
 
 def build_model(
@@ -37,7 +37,7 @@ def build_model(
     y = likelihood.targets(sample.y, network.output_shape).to(network.device)
     shape, y = tuple(y.shape[1:]), y.reshape(len(y), -1)
     if likelihood.has_classes:
-        _require_shifted(network, sample)
+        require_shifted(network, sample.x, sample.y)
     units = Units()
     # A stated prior, or trained weights, refer to the user's own units.
     if prior.standardises and not pretrained:
@@ -51,29 +51,6 @@ def build_model(
     predictor = Predictor(network, likelihood.bind(y, unit), units, shape, sample.columns)
     density = prior.bind(network.layout, network.weights)
     return Model(predictor, density, data.mapped(predictor.inward), pretrained)
-
-
-def _require_shifted(network: Network, data: Data) -> None:
-    """Refuse a Hugging Face language model's labels, which it would have shifted itself."""
-    ids = data.x.get("input_ids") if isinstance(data.x, dict) else data.x
-    config = getattr(network.reference.module, "config", None)
-    generates = hasattr(network.reference.module, "generate")
-    if not generates or config is None or not isinstance(ids, Tensor):
-        return
-    if getattr(config, "is_encoder_decoder", False):
-        if not (
-            isinstance(data.x, dict) and any(key.startswith("decoder_input") for key in data.x)
-        ):
-            raise InputError(
-                "X needs decoder_input_ids, since the network is not shown the labels. Use "
-                "model.prepare_decoder_input_ids_from_labels(labels)."
-            )
-        return
-    if ids.shape == data.y.shape and ((ids == data.y) | (data.y == PADDING)).all():
-        raise InputError(
-            "The labels repeat input_ids, but each must be the token that its position predicts. "
-            f"Move them one place to the left, and end each row with {PADDING}."
-        )
 
 
 def _require_reach(network: Network, x: Inputs, y: Tensor) -> None:
