@@ -25,7 +25,6 @@ from dubiety.runtime.progress import Advance
 _WEAKEST, _STRONGEST = training.WEAKEST_PRIOR, 4.0
 _MOST_ROUNDS, _ROUND_STEPS = 7, 80
 _PRIOR_STD = 0.3  # of a correction's logarithm: the same few rows choose the round too
-_TIE_ROWS = 30  # with fewer held-out rows, a whole nat would pass a far worse round as a tie
 _HOPELESS = 0.3  # nats a row by which a round's training score is below the best held-out one
 _MOST_ROWS = 2000  # that are held out or scored
 
@@ -64,8 +63,8 @@ class _Round:
     scores: Tensor  # of each row
 
 
-def _chosen(rounds: list[_Round]) -> _Round:
-    """The round with the strongest prior, of those within a nat of the best.
+def _chosen(rounds: list[_Round], has_classes: bool) -> _Round:
+    """The best round. Classes often tie, and then get the strongest prior within a nat of it.
 
     So many rows cannot show that an event is rarer than one in so many. That bounds what one row
     can cost a round, or else a single miss would hand the choice to a network that has collapsed.
@@ -73,7 +72,8 @@ def _chosen(rounds: list[_Round]) -> _Round:
     scores = torch.stack([past.scores for past in rounds]).nan_to_num(-math.inf)
     rows = scores.shape[1]
     means = (scores - scores.amax(0)).clamp(min=-math.log(rows)).mean(1)
-    return rounds[int((means >= means.max() - 1 / max(rows, _TIE_ROWS)).nonzero()[-1])]
+    tie = 1 / rows if has_classes else 0.0
+    return rounds[int((means >= means.max() - tie).nonzero()[-1])]
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,15 @@ class Search:
             steps = plan.steps - plan.steps // 4
             return self._posterior(self._train(model, first, steps, False))
         best = self._best_round(kept, held, first, self._weights(automatic))
-        notes = {"prior weight": f"{best.weight:.2g}, by held-out rows"} if automatic else {}
+        notes = {"prior weight": f"about {best.weight:.2g}, by held-out rows"} if automatic else {}
         model.network.reference.statistics = dict(best.statistics)
         if self.run.validation is not None:  # no row is missing, and `fit` calibrates
             return self._posterior(best.states, notes)
-        states = self._round(model, best.states, plan.steps // 4, best.weight)
-        found = self._after_refit(best.calibration, states, held)
+        before = self._noise(self._outputs(best.states, held))
+        # A round is too short to settle at its weight, so its state belongs to a weaker one.
+        weight = best.weight / 2 if automatic else 1.0
+        states = self._round(model, best.states, plan.steps // 4, weight)
+        found = replace(best.calibration, noise=self._noise_after(before, states, held))
         return self._posterior(states, notes).calibrated(found, f"from {len(held):,} held-out rows")
 
     def _weights(self, automatic: bool) -> list[float]:
@@ -135,22 +138,25 @@ class Search:
             rounds.append(_Round(states, statistics, weight, found, scores))
             if fit < max(float(past.scores.mean()) for past in rounds) - _HOPELESS:
                 break
-        return _chosen(rounds)
+        return _chosen(rounds, likelihood.has_classes)
 
-    def _after_refit(self, before: Calibration, states: Tensor, held: Data) -> Calibration:
-        """`before`, with the noise's variance made less dependent on which rows were held out.
+    def _noise_after(self, before: float, states: Tensor, held: Data) -> float:
+        """The noise's factor after the last round, given that of the `held` rows `before` it.
 
-        It is that of all rows after the refit, plus what the refit took from the held-out ones.
+        So few rows can understate it by chance. Its square is also that of all rows, plus what
+        training took from the held-out ones; and the larger estimate is kept.
         """
         if "noise" not in self._factors(states):
-            return before
-        likelihood = self.model.likelihood
-        of_all, of_held = (
-            calibration.measure(likelihood, self._outputs(states, rows), ["noise"]).noise
-            for rows in (self.model.data.spread(4 * _MOST_ROWS), held)
-        )
-        variance = of_all**2 + max(0.0, before.noise**2 - of_held**2)
-        return replace(before, noise=self.model.data.ranks.first(math.sqrt(variance)))
+            return 1.0
+        every = self._outputs(states, self.model.data.spread(_MOST_ROWS))
+        if self.model.likelihood.is_identifiable:  # the members' spread is no part of a residual
+            every = [part.collapsed() for part in every]
+        optimism = max(0.0, before**2 - self._noise(self._outputs(states, held)) ** 2)
+        found = max(before, math.sqrt(self._noise(every) ** 2 + optimism))
+        return self.model.data.ranks.first(found)
+
+    def _noise(self, unseen: list[Unseen]) -> float:
+        return calibration.measure(self.model.likelihood, unseen, ["noise"]).noise
 
     def _factors(self, states: Tensor) -> list[str]:
         """Those to measure. The spread is for rows unlike these, so it stays."""
