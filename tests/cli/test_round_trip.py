@@ -177,6 +177,8 @@ def test_workbooks(folder, predict, table):
     [
         ("x,z\n,\n1,2\n\n,\n3,4\n,\n,\n", 4),
         ("firm,x,z\nShell,1,0\nBP,2,1\nTotal,3,1\n", 3),
+        ("firm,x,z\nShell,1,0\nBP,2,1\nEni,4,1\nTotal,7,2\n", 3),
+        ("grade,x,z\nPoor,1,0\nFair,2,1\nGood,3,2\nAverage,2,1\n", 4),
         ("firm,x,z\nShell,1,0\nBP,2,1\nEni\nOMV,,\n", 4),
         ("firm,x,z,size\nShell,,,n.k.\nBP,2,1,7\nEni,2,1,9\n", 3),
         ("x,z\n1,0\n2,1\nTotal,1\nSource: a survey\n", 2),

@@ -74,6 +74,9 @@ FORMS = {
         f"Remark {i} on the survey{'' if i % 9 else '; see above'}\n" for i in range(300)
     )
     + CLEAN,
+    "prose": "The file is free to use, to copy, to change, and to sell, with no warranty.\n" * 3
+    + CLEAN
+    + "Prices are rounded, and may not add up\n",
     "long metadata": "".join(f"key {i},value {i}\n" for i in range(60)) + "\n" + CLEAN,
     "comments": "# made by hand, on a Monday, in the rain, alone, twice\n" * 50 + "#\n" + CLEAN,
     "thousands and millions": saved(
@@ -96,7 +99,7 @@ FORMS = {
     "time zone": saved(date_format="%Y-%m-%dT02:00:00+02:00"),
     "yes and no": CLEAN.replace("True", "YES").replace("False", "no"),
     "stray names": "\n".join([" TOWN,Sold On , Change,garden,Price ", *ROWS]),
-    "stray labels": CLEAN.replace("Leeds", " leeds ", 2),
+    "stray labels": CLEAN.replace("Leeds", " leeds ", 2).replace("Paulo", "Paulo.", 1),
     "column order": saved(TABLE.iloc[:, ::-1]),
 }
 

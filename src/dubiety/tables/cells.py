@@ -224,7 +224,8 @@ def _first_day(cell: str) -> str:
     cell = (
         re.sub(r"^(\d\d?)[-/](\d{4})$", r"\2-\1-1", cell) if cell[-4:-2] in ("19", "20") else cell
     )
-    return re.sub(r"^([a-z]+)[- ](\d{4})$", r"1 \1 \2", cell)
+    # A spreadsheet writes January 2020 as Jan-20, and the 20th of January as 20-Jan.
+    return re.sub(r"^([a-z]+)(?:[- ](\d{4})|-(\d\d))$", r"1 \1 \2\3", cell)
 
 
 def _day(year: str, month: str, day: str, last_year: int) -> int | None:

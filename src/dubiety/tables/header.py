@@ -18,7 +18,7 @@ _RIVALS = 10
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|(?P<mean>average|mean):?", re.IGNORECASE)
 _NOTE = re.compile(
     r"(sources?|notes?|footnotes?|quelle|fuente|fonte)\b ?(:|\d)|copyright |©|[*†]+ ?\w+ "
-    r"|[-_=*]{3,}$|[(\[]\w[)\]] \w|\(\d+ rows?( affected)?\)$",
+    r"|[-_=*`~]{3,}$|[(\[]\w[)\]] \w|\(\d+ rows?( affected)?\)$",
     re.IGNORECASE,
 )
 _UNIT = re.compile(
@@ -50,7 +50,7 @@ class Header:
         if header_line is None:
             place = _naming(rows, expected)
             if place is None:
-                place = _find_header(rows, [number for number, _ in lines], valued, wide)
+                place = _find_header(rows, lines, valued, wide)
         elif header_line:
             place = next((i for i, line in enumerate(lines) if line[0] == header_line), None)
             if place is None:
@@ -71,6 +71,8 @@ class Header:
             return True
         if not filled or any(cells.is_value(filled.get(i, "")) for i in self.valued):
             return False
+        if _is_sentence(row) and (apart or len(row) != width):
+            return True
         if _NOTE.match(first) and (short or self.valued or len(filled) < width):
             return True
         if len(filled) > 1 or width == 1 or first.casefold() in cells.GAPS:
@@ -107,18 +109,22 @@ class Header:
         return any(cells.is_value(cells.text(row[i])) for i in self.valued if i < len(row))
 
     def _is_total(self, lines: list[Line], place: int, every_row: bool) -> bool:
-        """Whether a row sums up the others. With `every_row`, only if it can be nothing else."""
+        """Whether a row sums up the others.
+
+        A label among values is enough. So is Total, but with `every_row` it must add up. Average
+        must be about right, and with `every_row` it is an observation, as a middle grade may be.
+        """
         row, above = lines[place][1], [other for _, other in lines[:place]]
         at, label = next(((i, t) for i, t in enumerate(map(cells.text, row)) if t), (0, ""))
         if not (match := _TOTAL.fullmatch(label)):
             return False
         if at in self.valued:
             return True
-        if every_row or any(label == cells.text(o[at]) for o in above if at < len(o)):
+        if any(label == cells.text(other[at]) for other in above if at < len(other)):
             return False
-        if not match["mean"]:
-            return True
-        near = [_is_mean(row, above, i) for i in self.valued if i < len(row)]
+        if bool(match["mean"]) == every_row:
+            return not every_row
+        near = [_sums_up(row, above, i, bool(match["mean"])) for i in self.valued if i < len(row)]
         return near.count(True) > near.count(False)
 
 
@@ -150,15 +156,24 @@ def column_names(header: Sequence[Any]) -> list[str]:
     return list(names)
 
 
-def _is_mean(row: Sequence[Any], above: list[Sequence[Any]], place: int) -> bool | None:
-    """Whether a cell is about the mean of those above it, if they are numbers."""
+def _sums_up(row: Sequence[Any], above: list[Sequence[Any]], place: int, mean: bool) -> bool | None:
+    """Whether a cell is about the sum or the `mean` of those above it, if they are numbers."""
     found = (cells.number(cells.text(r[place])).values for r in [*above, row] if place < len(r))
     values = np.array([next(iter(readings.values()), np.nan) for readings in found])
     own, known = values[-1], values[:-1][~np.isnan(values[:-1])]
-    if np.isnan(own) or len(known) < 3:
+    if np.isnan(own) or len(known) < 3 or not known.any():
         return None
+    if not mean:
+        return bool(np.isclose(own, known.sum(), 1e-3, 0))
     rest = known[:-1]  # the row above may be a total
     return bool(min(abs(own - known.mean()), abs(own - rest.mean())) <= rest.std() / 10)
+
+
+def _is_sentence(row: Sequence[Any]) -> bool:
+    """Whether a line was cut at the commas of its prose, which a space follows."""
+    parts = [str(cell) for cell in row if cell != ""]
+    spaced = len(parts) > 1 and all(part.startswith(" ") for part in parts[1:])
+    return spaced and len(" ".join(parts).split()) > 2 * len(parts)
 
 
 def _naming(rows: list[list[str]], expected: Collection[str]) -> int | None:
@@ -230,7 +245,7 @@ def _names_an_axis(rows: list[list[str]], place: int, valued: set[int], first: b
 
 
 def _find_header(
-    rows: list[list[str]], numbers: list[int], valued: set[int], wide: list[int]
+    rows: list[list[str]], lines: list[Line], valued: set[int], wide: list[int]
 ) -> int | None:
     first = wide[0]
     named = [cell for cell in rows[first] if cell]
@@ -252,6 +267,8 @@ def _find_header(
     ]
     if not candidates:
         return None
+    candidates = [i for i in candidates if not _is_sentence(lines[i][1])] or candidates
+    numbers = [number for number, _ in lines]
     names = {
         i: len({c for c in rows[i] if c and (i in axes or not cells.is_value(c))})
         for i in candidates

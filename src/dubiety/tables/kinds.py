@@ -164,6 +164,9 @@ def _are_numbers(counts: Counter[str]) -> bool:
         units.discard("")
     if len(units) > 1 and len(numbers) <= max(10, 3 * len(scales)):
         return False  # 1st, 2nd and 3rd, or seats 12A and 14C
+    lettered = [text for text in numbers if notation.scaled(amounts[text])[1].isalpha()]
+    if 0 < 2 * len(lettered) < len(numbers) and all(len(amounts[t].suffix) == 1 for t in lettered):
+        return False  # flats 11, 12 and 12B
     if words and len(numbers) <= 10 and min(counts[word] for word in words) >= 3:
         return False  # 0, 1, 2 and "3 or more"
     share = sum(counts[text] for text in numbers) / counts.total()

@@ -18,6 +18,10 @@ def _blanks(label: str) -> str:
     return "" if label.casefold() in cells.BLANKS else label
 
 
+def _stop(label: str) -> str:
+    return re.sub(r"(?<=[^\W\d_]{3})\.$", "", label)
+
+
 def _zeros(label: str) -> str:
     """Other programs turn 020 into 20 or 20.0."""
     whole = label.removesuffix(".0")
@@ -35,6 +39,7 @@ def _types(label: str) -> str:
 # Models store these names, so a rule never changes. A new one gets a new name.
 FOLDS: dict[str, Callable[[str], str]] = {
     "blanks": _blanks,
+    "stop": _stop,
     "case": _case,
     "zeros": _zeros,
     "types": _types,
@@ -50,15 +55,14 @@ def key(label: str, folds: Iterable[str] = FOLDS) -> str:
 
 def identity(label: str) -> str:
     """What the spellings of one label share within a table, where 1 and 01 are two."""
-    return _case(re.sub(r"^(-?\d+)\.0$", r"\1", label))
+    return _case(re.sub(r"^(-?\d+)\.0$", r"\1", _stop(label)))
 
 
 def places(texts: Iterable[str], levels: Sequence[str], folds: Iterable[str] = FOLDS) -> list[int]:
     """For each text, the level that it is, or else the only one that it may be, or else -1."""
-    same = {identity(level): place for place, level in enumerate(levels)}
-    same |= {level: place for place, level in enumerate(levels)}
+    same = {level: place for place, level in enumerate(levels)}
     alike: dict[str, int] = {}
     for place, level in enumerate(levels):
         folded = key(level, folds)
         alike[folded] = same.get(folded, -1) if folded in alike else place
-    return [same.get(t, same.get(identity(t), alike.get(key(t, folds), -1))) for t in texts]
+    return [same[t] if t in same else alike.get(key(t, folds), -1) for t in texts]

@@ -282,8 +282,9 @@ def _start(path: Path, lines: Iterator[Line]) -> list[Line]:
 
 def _have_names(rows: list[Sequence[Any]], width: int) -> bool:
     """Whether the rows have one cell more than `width`, of which the first is each row's own."""
-    longer = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
-    return longer and len({row[0] for row in rows}) == len(rows)
+    longer = [row for row in rows if len(row) == width + 1]
+    usual = len(longer) > 0.8 * len(rows) and any(row[-1].strip() for row in longer)
+    return usual and len({row[0] for row in longer}) == len(longer)
 
 
 def _rectangular(
