@@ -76,6 +76,13 @@ def test_another_unit_is_refused(own, other, message):
             read(given, trained)
 
 
+def test_serial_numbers_are_dates_under_a_dates_name():
+    frame = pd.DataFrame({"Order Date": [45292, 45322.5], "paid to date": [45292, 45322.5]})
+    found = Encoder.of(frame).values(frame)
+    assert found["Order Date"].tolist() == [*days("2024-01-01"), days("2024-01-31")[0] + 0.5]
+    assert found["paid to date"].tolist() == [45292, 45322.5]
+
+
 def test_bare_numbers_among_percentages():
     trained = ["5%", "40%"]
     assert read([12, 0], trained).tolist() == [12, 0]

@@ -65,6 +65,7 @@ FORMS = {
     "separator line": "sep=;\n" + saved(sep=";"),
     "group names": "Place,,Figures,,\n" + CLEAN,
     "units": "\n".join([HEADER, ",,%,,EUR", *ROWS]),
+    "no units": "\n".join([HEADER, ",-,-,,-", *ROWS]),
     "total": CLEAN + "Total,,12.5,,99999\n",
     "footnote": CLEAN + "\nSource: the land registry\n",
     "footnotes": CLEAN + "_____\nSource: a registry, 2024\n1) Prices are provisional\nRevised\n",

@@ -197,6 +197,8 @@ def learn(
     role = "quantity"
     if found == "number" and not type_ and not notation.unit:
         role = kinds.role_of_numbers(column, values, MAX_LEVELS)
+    if role == "date":
+        return learn(column, spelling, "date")
     if role == "label":
         return _category(column, spelling)
     if (values == values[0]).all():

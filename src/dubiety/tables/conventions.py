@@ -21,7 +21,7 @@ _PLAIN = r"^-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9][0-9]?)?$"
 _GROUPED = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
 _SAMPLE = 2000
 # Day 0 of a spreadsheet's serial dates, and the serial numbers taken for dates: 1927 to 2173.
-_SERIAL_ZERO, _SERIALS = -25569, (10_000, 100_000)
+SERIAL_ZERO, _SERIALS = -25569, (10_000, 100_000)
 Readings = list[dict[str, float]]  # for each text, its value under each convention that fits
 _CONVENTIONS: dict[str, tuple[Callable[[str], dict[str, float]], str]] = {
     "decimal": (lambda text: cells.number(text).values, "finite numbers"),
@@ -406,5 +406,5 @@ def _time_or_duration(text: str) -> float | None:
 def _day_or_serial(text: str, last_year: int) -> dict[str, float]:
     serial = float(text) if text.replace(".", "", 1).isdecimal() else 0
     if _SERIALS[0] <= serial < _SERIALS[1]:
-        return dict.fromkeys(CHOICES["dates"], serial + _SERIAL_ZERO)
+        return dict.fromkeys(CHOICES["dates"], serial + SERIAL_ZERO)
     return cells.days(text, last_year)

@@ -287,6 +287,9 @@ def _find_header(
 
 def _holds_units(rows: list[list[str]], place: int, valued: set[int]) -> bool:
     """Whether a row describes the columns, and is not an observation with words for its gaps."""
+    filled = {i: cell for i, cell in enumerate(rows[place]) if cell}
+    if len(valued) < len(rows[place]) and filled.items() <= {(i, "-") for i in valued}:
+        return True  # no unit; an observation without values would have its labels
     words = [c for i, c in enumerate(rows[place]) if i in valued and c.casefold() not in cells.GAPS]
     if not words or any(map(cells.is_value, words)) or _recurring(rows, place):
         return False

@@ -8,7 +8,14 @@ import numpy as np
 import pandas as pd
 
 from dubiety.tables import cells
-from dubiety.tables.conventions import Spelling, is_among, numbers_in, plain_numbers, sample
+from dubiety.tables.conventions import (
+    SERIAL_ZERO,
+    Spelling,
+    is_among,
+    numbers_in,
+    plain_numbers,
+    sample,
+)
 from dubiety.tables.notation import Notation, magnitudes_of
 
 # These are matched against a name in lower case, with single spaces between its words.
@@ -18,6 +25,7 @@ _ID_NAME = re.compile(
     r"|employee|student|subject|invoice|phone) ?(id|no|nr|num|number)$"
 )
 _COUNTER_NAME = re.compile(r"\bid\b|^unnamed|^(index|idx|order|row|key|no|nr|)$")
+_DATE_NAME = re.compile(r"^(date|datum|fecha)\b|(?<!\bto )\b(date|datetime|timestamp)$")
 _CODE_NAME = re.compile(r"(?<!\bof )\bcode$")
 _UNIT_IN_NAME = re.compile(r"[(\[].+[)\]]|[\W_](mm|cm|m|in|inch|[uµμn]m|mg|g|kg|ma|pct)$|%", re.I)
 # -99.99, 9998, -999.25, 888, -200, 32767
@@ -59,12 +67,15 @@ def type_of(column: pd.Series, spelling: Spelling) -> str:
 
 
 def role_of_numbers(column: pd.Series, values: np.ndarray, most_labels: int) -> str:
-    """``"quantity"``, ``"label"`` or ``"id"``. Numbers alone cannot tell an id from a year."""
+    """``"quantity"``, ``"label"``, ``"id"`` or ``"date"``, which numbers alone cannot tell."""
     known = values[~np.isnan(values)]
-    if (known != known.round()).any():
-        return "quantity"
     name = str(column.name)
     words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    # A spreadsheet's serial numbers, from 1970 to 2069.
+    if _DATE_NAME.search(words) and (np.abs(known + SERIAL_ZERO - 18262) <= 18262).all():
+        return "date"
+    if (known != known.round()).any():
+        return "quantity"
     distinct = len(np.unique(known))
     repeated = distinct <= min(max(5, len(known) / 3), most_labels)
     if _ID_NAME.search(words) and not _UNIT_IN_NAME.search(name):
