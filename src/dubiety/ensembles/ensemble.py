@@ -4,7 +4,7 @@ import math
 from dataclasses import astuple, dataclass, replace
 from statistics import geometric_mean
 
-from dubiety.ensembles.search import Pull, Search
+from dubiety.ensembles.search import Search
 from dubiety.inference import starts, training
 from dubiety.inference.calibration import Calibration
 from dubiety.inference.method import Method, Run
@@ -84,11 +84,10 @@ class Ensemble(Method):
         self, model: Model, count: int, plan: training.Plan, run: Run, advance: Advance
     ) -> Samples:
         start, prior = starts.dispersed(model, count, run.generator), model.prior.for_warm_start()
-        rates, anchors = training.rates_for(model, start), None
+        rates, centred = training.rates_for(model, start), training.AnchoredPrior(prior)
         if model.pretrained:  # a nudge sets the members apart, and short steps keep what is known
             rates /= 5
             start += rates * randomness.normal(start, run.generator)
         if self.anchored and isinstance(prior, NormalDensity):
-            spread = prior.precision.rsqrt().nan_to_num(posinf=0)  # a flat prior pulls nowhere
-            anchors = spread * randomness.normal(spread, run.generator, count)
-        return Search(model, Pull(prior, anchors), rates, plan, run, advance).modes(start)
+            centred = training.AnchoredPrior.drawn(prior, count, run.generator)
+        return Search(model, centred, rates, plan, run, advance).modes(start)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from dubiety.ensembles.search import Pull, Search
+from dubiety.ensembles.search import Search
 from dubiety.inference import starts, training
 from dubiety.inference.method import Method, Run
 from dubiety.inference.samples import Samples
@@ -40,8 +40,9 @@ class MAP(Method):
         state = starts.initial(model, 1, run.generator)
         with run.progress("Training", plan.steps) as advance:
             if isinstance(model.prior, GroupDensity) and not model.pretrained:
-                pull, rates = Pull(model.prior.for_warm_start()), training.rates_for(model, state)
-                posterior = Search(model, pull, rates, plan, run, advance).modes(state)
+                prior = training.AnchoredPrior(model.prior.for_warm_start())
+                rates = training.rates_for(model, state)
+                posterior = Search(model, prior, rates, plan, run, advance).modes(state)
             else:
                 state = training.warm_start(
                     model, state, plan, run.generator, advance, varying_noise=True

@@ -17,8 +17,8 @@ from dubiety.inference.calibration import Calibration, Unseen
 from dubiety.inference.hyperparameters import fitted_hyperparameters
 from dubiety.inference.method import Run
 from dubiety.inference.samples import Samples
+from dubiety.inference.training import AnchoredPrior
 from dubiety.model.joint import Model
-from dubiety.model.priors.base import Density
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.runtime.progress import Advance
 
@@ -27,29 +27,6 @@ _MOST_ROUNDS, _ROUND_STEPS = 7, 80
 _PRIOR_STD = 0.3  # of a correction's logarithm: the same few rows choose the round too
 _HOPELESS = 0.3  # nats a row by which a round's training score is below the best held-out one
 _MOST_ROWS = 2000  # that are held out or scored
-
-
-@dataclass(frozen=True, eq=False)
-class Pull:
-    """A `prior` to the power `weight`, centred for each member on its `anchors` ``(S, D)``."""
-
-    prior: Density
-    anchors: Tensor | None = None
-    weight: float = 1.0
-
-    def log_prob(self, weights: Tensor) -> Tensor:
-        return self.weight * self.prior.log_prob(self._centred(weights))
-
-    def add_gradient(self, weights: Tensor, total: Tensor) -> None:
-        centred = self._centred(weights)
-        # Only a normal prior is weighted, and its gradient is linear.
-        self.prior.add_gradient(centred if self.weight == 1 else centred * self.weight, total)
-
-    def for_warm_start(self) -> Density:
-        return self
-
-    def _centred(self, weights: Tensor) -> Tensor:
-        return weights if self.anchors is None else weights - self.anchors
 
 
 @dataclass(frozen=True)
@@ -78,10 +55,10 @@ def _chosen(rounds: list[_Round], has_classes: bool) -> _Round:
 
 @dataclass(frozen=True)
 class Search:
-    """Trains a stack of states under `pull`, at these `rates`, within the `plan`."""
+    """Trains a stack of states under `prior`, at these `rates`, within the `plan`."""
 
     model: Model
-    pull: Pull
+    prior: AnchoredPrior
     rates: Tensor
     plan: training.Plan
     run: Run
@@ -191,7 +168,7 @@ class Search:
     def _ascend(
         self, model: Model, states: Tensor, steps: int, weight: float, rates: Tensor
     ) -> Tensor:
-        model = replace(model, prior=replace(self.pull, weight=weight))
+        model = replace(model, prior=replace(self.prior, weight=weight))
         plan = replace(self.plan, steps=max(1, steps))
         settings = (plan, self.run.generator, self.advance)
         until = training.converged(model, plan)

@@ -1,7 +1,8 @@
 """What every sampler's run has: a start, a number of draws that fits in memory, a report."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dubiety.errors import UndefinedError
@@ -22,6 +23,7 @@ Sampler = Callable[..., Chains]
 _DRAW_BYTES = 256 << 20
 # Vectors that a chain works with, besides its draws.
 _WORKING = 16
+_START_STEPS = 1500
 
 
 def draws_within_budget(model: Model, chains: int, asked: int | None, usual: int) -> int:
@@ -37,6 +39,15 @@ def draws_within_budget(model: Model, chains: int, asked: int | None, usual: int
     return draws
 
 
+def anchored_plan(
+    model: Model, effort: float, chains: int, batch_size: int | None
+) -> training.Plan:
+    """The warm start of a sampler that moves slowly, and so depends on where it begins."""
+    plan = training.Plan.for_model(model, effort, None, batch_size)
+    most = training.affordable_steps(model, effort, chains, plan.batch_size) / 3
+    return replace(plan, steps=math.ceil(max(plan.steps, min(_START_STEPS * effort, most))))
+
+
 def run_chains(
     model: Model,
     run: Run,
@@ -44,19 +55,19 @@ def run_chains(
     plan: training.Plan,
     sampler: Sampler,
     steps: int,
-    *,
-    varying_noise: bool = False,
+    **warming: bool,
 ) -> Chains:
-    """Train `count` chains by `plan`, and then run the `sampler`, which takes so many `steps`."""
+    """Train `count` chains by `plan`, and then run the `sampler`, which takes so many `steps`.
+
+    The `warming` options are those of `training.warm_start`.
+    """
     with (
         run.progress("Sampling", plan.steps + steps) as advance,
         Share.of(model, count, run.generator) as share,
     ):
         own, generator = share.model, share.generator
         start = starts.dispersed(own, share.count, generator)
-        start = training.warm_start(
-            own, start, plan, generator, advance, varying_noise=varying_noise
-        )
+        start = training.warm_start(own, start, plan, generator, advance, **warming)
         chains = sampler(own, start, generator=generator, advance=advance)
     return chains.gathered(share.ranks)
 

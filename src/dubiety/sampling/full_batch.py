@@ -8,7 +8,7 @@ from dubiety.errors import InputError, require_count, require_positive
 from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
-from dubiety.sampling.chains import MarkovChains, draws_within_budget, run_chains
+from dubiety.sampling.chains import MarkovChains, anchored_plan, draws_within_budget, run_chains
 from dubiety.sampling.kernels import adaptation
 from dubiety.sampling.kernels.hamiltonian import Metropolis, Transition
 from dubiety.sampling.kernels.metric import DENSE_SIZE
@@ -66,9 +66,9 @@ def sample(
     """Run a Hamiltonian kernel on all rows."""
     usual = lengths(model, run.effort, chains)[0]
     draws, warmup = draws_within_budget(model, chains, draws, usual), warmup or usual * thinning
-    plan = training.Plan.for_model(model, min(1, run.effort))
+    plan = anchored_plan(model, min(1, run.effort), chains, None)
     sampler = partial(adaptation.sample, kernel, warmup=warmup, draws=draws, thinning=thinning)
-    result = run_chains(model, run, chains, plan, sampler, warmup + draws * thinning)
+    result = run_chains(model, run, chains, plan, sampler, warmup + draws * thinning, anchored=True)
     mass = "dense" if result.draws.shape[2] <= DENSE_SIZE else "diagonal"
     text = (
         f"{chains} chains; each tuned its step and {mass} mass matrix for {warmup:,} moves, then "

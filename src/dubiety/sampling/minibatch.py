@@ -15,7 +15,7 @@ from dubiety.inference.method import Method, Run
 from dubiety.model.joint import Model
 from dubiety.runtime.progress import Advance
 from dubiety.sampling import leave_one_out
-from dubiety.sampling.chains import MarkovChains, draws_within_budget, run_chains
+from dubiety.sampling.chains import MarkovChains, anchored_plan, draws_within_budget, run_chains
 from dubiety.sampling.kernels import stochastic
 from dubiety.sampling.kernels.density import Chains
 from dubiety.sampling.kernels.stochastic import Langevin, StepSizes, Underdamped
@@ -60,6 +60,7 @@ class Minibatch:
         chains = self.chains or (8 if cheap else 4 if size <= 2_000_000 else 2)
         usual = min(usual, most / chains)
         steps = self.epochs * per_epoch if self.epochs else math.ceil(usual)
+        plan = anchored_plan(model, run.effort, chains, self.batch_size)
         plan = training.Plan(min(plan.steps, max(100, steps)), plan.batch_size)
         warmup = self.warmup or math.ceil(steps / 3)
         # A cycle must outlast an epoch by far, or its end is still hot from the batches' noise.
@@ -85,7 +86,7 @@ class Minibatch:
                 advance=advance,
             )
 
-        result = run_chains(model, run, chains, plan, sampler, len(schedule.shares))
+        result = run_chains(model, run, chains, plan, sampler, len(schedule.shares), anchored=True)
         text = (
             f"{chains} local chains on batches of {plan.batch_size:,} rows; each took {warmup:,} "
             f"steps to warm up, then {draws:,} draws in {steps:,} steps"
