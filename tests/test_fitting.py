@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dubiety
 from dubiety import DubietyError, likelihoods, metrics, priors
-from dubiety.methods import MAP, MCLMC, SGHMC, Laplace
+from dubiety.methods import IVON, MAP, MCLMC, SGHMC, Laplace
 
 
 class TwoInputs(nn.Module):
@@ -331,3 +331,12 @@ def test_a_file_leaves_out_only_the_weights_that_the_module_has(tmp_path, pretra
     posterior.save(path := tmp_path / "m.dub", frozen=False)
     assert (path.stat().st_size < 20_000) == pretrained
     assert torch.equal(dubiety.load(path, net).predict(x).mean, posterior.predict(x).mean)
+
+
+def test_auto_trains_a_deep_network_by_ivon(monkeypatch):
+    monkeypatch.setattr(IVON, "fit", lambda self, model, run: MAP(epochs=1).fit(model, run))
+    net = nn.Sequential(
+        nn.Conv1d(1, 64, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, 1)
+    )
+    posterior = dubiety.fit(net, (torch.randn(600, 1, 100), torch.randn(600)), "gaussian")
+    assert posterior.notes["method"] == "ivon"

@@ -10,6 +10,7 @@ from benchmarks import harness
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.networks import dense_network
+from dubiety.inference import starts
 from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness
@@ -23,7 +24,7 @@ BATCH, WARMUP, STEPS = 128, 40, 500
 def ours(model: Model) -> float:
     """Seconds a step of one default chain, with its share of retuning, checks and draws."""
     generator, marks = randomness.seeded(0), []
-    start = model.start(1, generator)
+    start = starts.initial(model, 1, generator)
     stochastic.sample(
         stochastic.Langevin(),
         minibatch.noisy(model, start, BATCH, generator),

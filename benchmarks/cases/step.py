@@ -15,6 +15,7 @@ from benchmarks import harness, uci
 from dubiety import likelihoods, priors
 from dubiety.data import as_data
 from dubiety.estimators.networks import dense_network
+from dubiety.inference import starts
 from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.sampling.kernels import microcanonical
@@ -87,7 +88,7 @@ def run(options: harness.Options) -> None:
             likelihoods.StudentT(heteroscedastic=True),
         )
         model = build_model(network, as_data((x, y), 0), likelihood, priors.Hierarchical())
-        start = model.start(CHAINS, torch.Generator())
+        start = starts.initial(model, CHAINS, torch.Generator())
         contestants = {"ours": ours(model, start)}
         for rows_last in (False, True):
             density, expected = log_joint(model, rows_last), model.gradient(start)[0].numpy()

@@ -16,7 +16,7 @@ from dubiety.inference import validation as validating
 from dubiety.inference.identity import same_fit
 from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
-from dubiety.methods import MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
+from dubiety.methods import IVON, MAP, MCLMC, SGHMC, Laplace, Method
 from dubiety.model import likelihoods, priors
 from dubiety.model.build import build_model
 from dubiety.model.joint import Model
@@ -33,7 +33,7 @@ from dubiety.runtime.ranks import Ranks
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
 SAMPLING_WORK, _TRAINED_WORK = 3e8, 2e7
-_SAMPLING_WEIGHTS = 20_000_000
+_SAMPLING_WEIGHTS = 200_000  # the most in a dense network that it samples on minibatches
 _ADAPTER = 0.1  # the largest share of a network's weights that counts as one
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
@@ -186,16 +186,19 @@ def _choose(model: Model, given: bool) -> tuple[Method, str]:
 
     Weights that were `given` may have learned from other rows too, which a sampler would forget.
     """
-    work, data = _work(model), model.data
+    work, data, network = _work(model), model.data, model.network
     if given and isinstance(model.prior, GroupDensity) and Laplace().takes(model.likelihood):
         return Laplace(), "it keeps the trained network's own predictions as its mean"
     if model.pretrained and work > _TRAINED_WORK:
         return Laplace(), "a trained network of this size is best left at its mode"
-    if model.network.size > _SAMPLING_WEIGHTS:
-        return Ensemble(members=4), "with this many weights, samplers' draws would not fit"
+    streamed = not isinstance(data.own if isinstance(data, Shards) else data, Data)
+    deep = not network.structure.dense or network.size > _SAMPLING_WEIGHTS
+    large = work > SAMPLING_WORK or streamed
+    if deep and large and not model.pretrained and IVON().takes(model.likelihood):
+        return IVON(), "it trains a deep network at about the cost of ordinary training"
     if work > SAMPLING_WORK:
         return SGHMC(), "with this many rows and weights, sampling has to use minibatches"
-    if not isinstance(data.own if isinstance(data, Shards) else data, Data):
+    if streamed:
         return SGHMC(), "the rows are streamed, so sampling has to use minibatches"
     return MCLMC(), "the problem is small enough to sample on all rows, which is most accurate"
 

@@ -12,6 +12,7 @@ from dubiety.estimators import thorough
 from dubiety.estimators.design import Design
 from dubiety.estimators.networks import dense_network
 from dubiety.estimators.recipe import Recipe
+from dubiety.inference import starts
 from dubiety.likelihoods import Gaussian, Heteroscedastic, StudentT
 from dubiety.methods import MAP
 from dubiety.model.build import build_model
@@ -62,7 +63,7 @@ def test_a_level_chain_predicts_the_same_as_a_state_of_the_flexible_model(likeli
     data = Data(torch.randn(60, 3), torch.stack([torch.randn(60), torch.arange(60) % 4], 1))
     model = build_model(dense_network([3, 5, 4], "relu"), data, likelihood, Hierarchical())
     level = blend._levelled(model)
-    draws = level.start(3, torch.Generator().manual_seed(0))
+    draws = starts.initial(level, 3, torch.Generator().manual_seed(0))
 
     def density(model, states):
         f = model.network.forward_all(states, model.data.x)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dubiety
 from dubiety import likelihoods, priors
+from dubiety.inference import starts
 from dubiety.laplace import gauss_newton, sums
 from dubiety.laplace import structure as structures
 from dubiety.laplace.fisher import Fisher
@@ -204,7 +205,7 @@ def test_fisher_is_the_covariance_of_the_score(likelihood, targets, outputs):
     y = torch.tensor([[0.0], [1.0]]).expand(2, targets)
     model = model_of(nn.Linear(1, outputs).double(), y[:, :1], y, likelihood, pretrained=True)
     f = torch.linspace(0.3, 1.1, outputs).double()[None]
-    h = model.start(1, torch.Generator())[:, model.network.size :]
+    h = starts.initial(model, 1, torch.Generator())[:, model.network.size :]
     drawn = model.likelihood.given(f[None], h).sample(40_000, [0])[:, 0].double()
     scores = model.likelihood.gradient(f.repeat(len(drawn), 1)[None], drawn, h)[0][0]
     fisher = Fisher.of(model.likelihood, f, model.data.y[:1], h[0])

@@ -5,6 +5,7 @@ from support import LinearProblem, mlp, model_of
 from torch import distributions, nn
 
 from dubiety import priors
+from dubiety.inference import starts, training
 from dubiety.likelihoods import Gaussian, Heteroscedastic, Likelihood, StudentT
 
 ROWS = 30
@@ -36,7 +37,7 @@ def case(name, prior="auto", dtype=torch.float64):
         "count": torch.randint(6, (ROWS, 2)),
     }[kind]
     model = model_of(mlp(3, 5, outputs).to(dtype), torch.randn(ROWS, 3), y, likelihood, prior)
-    states = model.start(2, torch.Generator())
+    states = starts.initial(model, 2, torch.Generator())
     return model, states + 0.3 * torch.randn_like(states)
 
 
@@ -44,7 +45,7 @@ def case(name, prior="auto", dtype=torch.float64):
 @pytest.mark.parametrize("name", CASES)
 def test_gradient_is_the_slope_of_the_log_joint(name, prior):
     model, states = case(name, prior)
-    for stage in (model, model.for_warm_start()):
+    for stage in (model, training.optimisable(model)):
         gradient = stage.gradient(states)
         for i, step in enumerate(1e-6 * torch.eye(states.shape[1], dtype=torch.float64)):
             slope = (stage.log_joint(states + step)[0] - stage.log_joint(states - step)[0]) / 2e-6
@@ -94,7 +95,7 @@ def test_log_joint_is_the_evidence_times_the_posterior():
 
 def test_hierarchical_prior_integrates_its_gamma_hyperprior():
     model = model_of(nn.Linear(2, 3).double(), torch.randn(9, 2), torch.randn(9, 3))
-    state = model.start(1, torch.Generator())[:, :9]
+    state = starts.initial(model, 1, torch.Generator())[:, :9]
     matrix, bias = state[0, :6].reshape(3, 2), state[0, 6:]
     shape = priors.Hierarchical().shape
 

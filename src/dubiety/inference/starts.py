@@ -1,5 +1,7 @@
 """Where chains and members begin."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,10 +16,19 @@ _MOST_VALUES = 1 << 22  # of the outputs from which the noise is found
 
 def initial(model: Model, stack: int, generator: torch.Generator) -> Tensor:
     """States ``(stack, D + H)``: the trained weights and their best noise, or else random ones."""
-    if not model.pretrained:
-        return model.start(stack, generator)
-    weights = model.network.weights[None]
-    return torch.cat([weights, best_noise(model, weights)], 1).repeat(stack, 1)
+    network, likelihood = model.network, model.likelihood
+    if model.pretrained:
+        weights = network.weights[None]
+        return torch.cat([weights, best_noise(model, weights)], 1).repeat(stack, 1)
+    weights, count = network.initialise(stack, generator), math.prod(network.output_shape)
+    if (outputs := likelihood.initial_outputs(model.data.sample.y, count)) is not None:
+        for head, columns in network.routes().items():
+            if head.bias and head.bias in network.layout.slots:
+                weights[:, network.layout.slots[head.bias].span] += outputs[columns]
+    sample = model.data.spread(4096)
+    f = network.forward_all(weights, sample.x)
+    model.predictor.require_finite(f)
+    return torch.cat([weights, likelihood.start(f, sample.y)], 1)
 
 
 def best_noise(model: Model, weights: Tensor) -> Tensor:

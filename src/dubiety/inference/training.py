@@ -272,7 +272,7 @@ class AnchoredPrior:
 
 def prior_weight(model: Model) -> float:
     """Below 1 where rows are so few that the automatic prior would flatten a network."""
-    return model.prior_weight
+    return min(1.0, len(model.data) / 1000)
 
 
 def optimisable(model: Model, *, varying_noise: bool = False) -> Model:

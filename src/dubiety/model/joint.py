@@ -1,6 +1,5 @@
 """The probabilistic model: a network, a likelihood and a prior, and their one log joint."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,11 +9,10 @@ from torch import Tensor
 
 from dubiety import data as rows
 from dubiety.data import Data, Rows
-from dubiety.model.likelihoods import Continuous, Likelihood
+from dubiety.model.likelihoods import Likelihood
 from dubiety.model.likelihoods.base import weighted
 from dubiety.model.predictor import Predictor
-from dubiety.model.priors.base import Density, NormalDensity
-from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.model.priors.base import Density
 from dubiety.network import Network
 from dubiety.runtime.cuda_graphs import Replayed
 
@@ -54,40 +52,9 @@ class Model:
     def likelihood(self) -> Likelihood:
         return self.predictor.likelihood
 
-    @property
-    def prior_weight(self) -> float:
-        """Below 1 where rows are so few that the automatic prior would flatten a network."""
-        return min(1.0, len(self.data) / 1000)
-
     def using(self, **parts: Any) -> "Model":
         """This model with another `network` or `likelihood`."""
         return replace(self, predictor=replace(self.predictor, **parts))
-
-    def for_warm_start(self, *, noise: bool = True) -> "Model":
-        """The model to optimise: fixed prior scales and, with `noise`, a constant noise level."""
-        likelihood = self.likelihood.for_warm_start() if noise else self.likelihood
-        prior, learned = self.prior.for_warm_start(), isinstance(self.prior, GroupDensity)
-        if learned and isinstance(prior, NormalDensity) and not isinstance(likelihood, Continuous):
-            # With no noise level to shrink, few rows would leave the best mode at zero.
-            prior = NormalDensity(prior.precision * self.prior_weight)
-        return replace(self.using(likelihood=likelihood), prior=prior)
-
-    def start(self, stack: int, generator: torch.Generator) -> Tensor:
-        """States to begin from: the trained weights, or else independent random ones."""
-        network = self.network
-        if self.pretrained:
-            weights = network.weights.repeat(stack, 1)
-        else:
-            weights = network.initialise(stack, generator)
-            count = math.prod(network.output_shape)
-            if (outputs := self.likelihood.initial_outputs(self.data.sample.y, count)) is not None:
-                for head, columns in network.routes().items():
-                    if head.bias and head.bias in network.layout.slots:
-                        weights[:, network.layout.slots[head.bias].span] += outputs[columns]
-        sample = self.data.spread(4096)
-        f = network.forward_all(weights, sample.x)
-        self.predictor.require_finite(f)
-        return torch.cat([weights, self.likelihood.start(f, sample.y)], 1)
 
     def gradient(self, states: Tensor, batch: Data | None = None) -> Tensor:
         """The gradient of the log joint; with a `batch`, an unbiased estimate of it.
