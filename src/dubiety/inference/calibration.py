@@ -88,12 +88,16 @@ class Unseen:
         return Unseen(self.centre[None], self.h.mean(0, keepdim=True), self.rows)
 
     def scores(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
-        """Each row's weighted log predictive density ``(N,)``, for factors that are tensors."""
+        """Each row's weighted log predictive density ``(N,)``. Factors may be tensors."""
         f = self.f if len(self.f) == 1 else self.centre.lerp(self.f, spread)
-        h = self.h + noise.log() * _levels(likelihood, self.h)
+        h = self.h + torch.as_tensor(noise).log() * _levels(likelihood, self.h)
         each = likelihood.log_prob(f / temperature, self.rows.y, h)
         each = each + (-math.log(len(f)) if self.log_weights is None else self.log_weights)
         return weighted(each.logsumexp(0)[None], self.rows.weight)[0].double()
+
+    def score(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
+        """The sum of `scores`."""
+        return self.scores(likelihood, spread, temperature, noise).sum()
 
 
 def adjustable(likelihood: Likelihood, h: Tensor) -> list[str]:
@@ -115,8 +119,12 @@ def scores(likelihood: Likelihood, unseen: Sequence[Unseen], calibration: Calibr
 
 def score(likelihood: Likelihood, unseen: Sequence[Unseen], calibration: Calibration) -> float:
     """The weighted mean of a row's log predictive density."""
-    weights = (len(u.rows) if u.rows.weight is None else float(u.rows.weight.sum()) for u in unseen)
-    return float(scores(likelihood, unseen, calibration).sum()) / sum(weights)
+    total = float(scores(likelihood, unseen, calibration).sum())
+    return total / sum(total_weight(part.rows) for part in unseen)
+
+
+def total_weight(rows: Data) -> float:
+    return len(rows) if rows.weight is None else float(rows.weight.sum())
 
 
 def measure(
@@ -146,7 +154,7 @@ def measure(
             def total(at: Tensor, part: Unseen = part) -> Tensor:
                 nonlocal value
                 factors = fixed | dict(zip(names, at.exp(), strict=True))
-                found = part.scores(likelihood, **factors).sum()
+                found = part.score(likelihood, **factors)
                 value -= float(found.detach())
                 return found
 
