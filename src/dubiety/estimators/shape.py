@@ -1,8 +1,8 @@
 """Choosing the likelihood that suits a numeric target.
 
 A quick network ranks the rows by their target and its noise, each from other rows. Along those two
-indices each candidate likelihood is a model of a few dozen parameters. They are compared by the
-Bayesian information criterion. The winner keeps its humps, as the start of the real fit.
+indices each candidate likelihood is a model of a few dozen parameters. They are compared by
+their likelihood, less a penalty for each parameter. The winner keeps its humps, as the start of the real fit.
 """
 
 import math
@@ -31,6 +31,7 @@ Ranker = Callable[[Tensor, Tensor], Tensor]
 SIMPLEST = StudentT(heteroscedastic=True)
 _ROWS, _FEWEST_ROWS = 4000, 20
 _MOST_LEVELS, _LEAST_REPEATS = 30, 4
+_PENALTY = 2.0  # nats for each parameter: twice what it gains by chance, in a mixture
 _POWERS = (0.5, 0.25, 0.0)
 # Where several humps start: the residuals' quantiles, and their shares.
 _STARTS = (((0.5, 0.12, 0.88), (0.4, 0.3, 0.3)), ((0.5, 0.004, 0.996), (0.9, 0.05, 0.05)))
@@ -324,7 +325,7 @@ class _Trials:
             if np.isfinite(found.fun)
             else -math.inf
         )
-        return _Trial(likelihood, fit, len(values) / 2 * math.log(rows), f, h, y[:0, 0])
+        return _Trial(likelihood, fit, _PENALTY * len(values), f, h, y[:0, 0])
 
     def _latent(self, likelihood: Mixture, y: Tensor) -> tuple[Tensor, Tensor]:
         """A z for each row, and which rows are no atom. An open cell stands at its one edge."""
