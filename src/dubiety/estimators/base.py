@@ -325,10 +325,6 @@ class Fitted:
     def range(self) -> list[float] | None:
         return self.targets.range
 
-    @property
-    def target(self) -> dict[str, Any]:
-        return vars(self.targets)
-
 
 @dataclass(frozen=True)
 class SavedEstimator:

@@ -15,6 +15,7 @@ from dubiety.errors import InputError, NumericalError, UndefinedError, require_c
 from dubiety.model.distributions.observation import Choices, Numeric, Observation
 from dubiety.model.likelihoods.base import require_whole
 from dubiety.runtime import budget, randomness
+from dubiety.runtime.devices import without_autocast
 
 
 @dataclass(frozen=True)
@@ -275,6 +276,7 @@ class Predictive:
     def _numeric(self, name: str, function: Callable[[Numeric, slice], Tensor]) -> Tensor:
         return self.map(name, function, classes=False).reshape(self.shape).to(self.dtype)
 
+    @without_autocast()
     def map(
         self, name: str, function: Callable[[Any, slice], Tensor], classes: bool | None = None
     ) -> Tensor:

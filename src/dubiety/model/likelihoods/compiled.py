@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.runtime import jit
 from dubiety.runtime.jit import cached
 from dubiety.runtime.vectormath import exp, log, tanh
 
@@ -54,47 +53,51 @@ def _rows(
     return value if math.isfinite(by_level) else real(math.nan), by_level, by_tail
 
 
-def _cached_entry() -> Any:
-    edition = jit.edition()
-
-    @cached(error_model="numpy")
-    def gradient(f, y, h, weight, value, by_f, by_h, base, floor, levels, swing, df):  # type: ignore[no-untyped-def]
-        """`df` is 0 if `h` ends with it."""
-        real, targets = f.dtype.type, len(y)
-        unused = np.empty_like(y[0])  # stands in for the offsets' gradient, where there are none
-        count = targets * weight.astype(np.float64).sum()
-        for s in range(len(f)):
-            degrees = df if df else 2 + math.exp(h[s, -1])
-            by_h[s], by_df = 0, 0.0
-            for t in range(targets):
-                place, second = min(t, levels - 1), len(f[s]) - targets + t
-                level = real(base[t] + (h[s, place] if levels else 0))
-                by_offset = by_f[s, second] if second > t else unused
-                settings = (level, real(floor[t]), real(swing), real(1 / degrees))
-                for start in range(0, y.shape[1], _BLOCK):
-                    rows = slice(start, start + _BLOCK)
-                    given = (f[s, t][rows], f[s, second][rows], y[t][rows], weight[rows], settings)
-                    part, by_level, by_tail = _rows(*given, by_f[s, t][rows], by_offset[rows])
-                    if levels:
-                        by_h[s, place] += by_level
-                    value[s] += part
-                    by_df += by_tail
-            half = degrees / 2
-            peak = (
-                0
-                if math.isinf(df)
-                else math.lgamma(half + 0.5) - math.lgamma(half) - math.log(half) / 2
-            )
-            value[s] += count * (peak - math.log(2 * math.pi) / 2)
-            if not df:
-                normaliser = count * (_digamma(half + 0.5) - _digamma(half))
-                by_h[s, -1] = (degrees - 2) / 2 * (normaliser + by_df)
-        return edition
-
-    return gradient
-
-
-location_scale = _cached_entry()
+@cached(error_model="numpy")
+def location_scale(
+    f: Any,
+    y: Any,
+    h: Any,
+    weight: Any,
+    value: Any,
+    by_f: Any,
+    by_h: Any,
+    base: Any,
+    floor: Any,
+    levels: Any,
+    swing: Any,
+    df: Any,
+) -> None:
+    """`df` is 0 if `h` ends with it."""
+    real, targets = f.dtype.type, len(y)
+    unused = np.empty_like(y[0])  # stands in for the offsets' gradient, where there are none
+    count = targets * weight.astype(np.float64).sum()
+    for s in range(len(f)):
+        degrees = df if df else 2 + math.exp(h[s, -1])
+        by_h[s], by_df = 0, 0.0
+        for t in range(targets):
+            place, second = min(t, levels - 1), len(f[s]) - targets + t
+            level = real(base[t] + (h[s, place] if levels else 0))
+            by_offset = by_f[s, second] if second > t else unused
+            settings = (level, real(floor[t]), real(swing), real(1 / degrees))
+            for start in range(0, y.shape[1], _BLOCK):
+                rows = slice(start, start + _BLOCK)
+                given = (f[s, t][rows], f[s, second][rows], y[t][rows], weight[rows], settings)
+                part, by_level, by_tail = _rows(*given, by_f[s, t][rows], by_offset[rows])
+                if levels:
+                    by_h[s, place] += by_level
+                value[s] += part
+                by_df += by_tail
+        half = degrees / 2
+        peak = (
+            0
+            if math.isinf(df)
+            else math.lgamma(half + 0.5) - math.lgamma(half) - math.log(half) / 2
+        )
+        value[s] += count * (peak - math.log(2 * math.pi) / 2)
+        if not df:
+            normaliser = count * (_digamma(half + 0.5) - _digamma(half))
+            by_h[s, -1] = (degrees - 2) / 2 * (normaliser + by_df)
 
 
 def call(

@@ -227,58 +227,61 @@ def _add(source: Any, constant: Any, target: Any, rows: int) -> None:
         target[i] = source[i] + constant
 
 
-def _cached_entry() -> Any:
-    edition = jit.edition(mixture.__file__)
-
-    @jit.cached(error_model="numpy")
-    def gradient(f, y, h, weight, value, by_f, by_h, locs, log_scales, logits, numbers):  # type: ignore[no-untyped-def]
-        real, count, atoms = f.dtype.type, len(locs), len(logits) - len(locs)
-        several, first = count > 1, 2 + atoms
-        gain, floor, swing = real(numbers[0] * several), real(numbers[1]), real(numbers[2])
-        parts, work = np.empty((count, 5, _BLOCK), f.dtype), np.empty((4, _BLOCK), f.dtype)
-        shares, owed = (
-            np.empty((len(logits), _BLOCK), f.dtype),
-            np.empty((len(logits), _BLOCK), f.dtype),
-        )
-        by_h[:] = 0
-        for start in range(0, f.shape[2], _BLOCK):
-            rows = slice(start, start + _BLOCK)
-            cells, weights = (y[LOW][rows], y[HIGH][rows], y[LOG_WIDTH][rows]), weight[rows]
-            size, widest = len(weights), (cells[1] - cells[0]).max()
-            for s in range(len(f)):
-                out, by, gate = f[s], by_f[s], 1 / (1 + math.exp(-h[s, -1]))
-                tail = real(numbers[3] * gate + numbers[4])
-                for k in range(count):
-                    level, own = log_scales[k] + h[s, k], (first + k) * several
-                    given = (out[0][rows], out[1][rows], out[own][rows], out[own + count][rows])
-                    settings = (real(locs[k]), real(level), gain, real(several), floor, swing, tail)
-                    wide = widest >= NARROW * math.exp(level - swing)
-                    _component(given, cells, settings, wide, parts[k], work)
-                    if several:
-                        _add(out[own + 2 * count][rows], real(logits[k]), shares[k], size)
-                    else:
-                        shares[k] = logits[k]
-                for a in range(atoms):
-                    _add(out[2 + a][rows], real(logits[count + a]), shares[count + a], size)
-                _softmax(shares, size, work)
-                value[s] += _pool(y, start, weights, parts, shares, owed, work)
-                by[0][rows], by[1][rows] = 0, 0
-                for k in range(count):
-                    own_loc = by[first + k][rows] if several else work[0]
-                    own_change = by[first + count + k][rows] if several else work[1]
-                    targets = (by[0][rows], by[1][rows], own_loc, own_change)
-                    by_level, by_tail = _collect(parts[k], owed[k], gain, targets)
-                    by_h[s, k] += by_level
-                    by_h[s, -1] += by_tail * numbers[3] * gate * (1 - gate)
-                    if several:
-                        _add(shares[k], real(0), by[first + 2 * count + k][rows], size)
-                for a in range(atoms):
-                    _add(shares[count + a], real(0), by[2 + a][rows], size)
-        for s in range(len(f)):  # the vector logarithm hides a NaN, which the gradient keeps
-            value[s] += 0 * by_h[s].sum()
-        return edition
-
-    return gradient
-
-
-gradient = _cached_entry()
+@jit.cached(calls=[mixture], error_model="numpy")
+def gradient(
+    f: Any,
+    y: Any,
+    h: Any,
+    weight: Any,
+    value: Any,
+    by_f: Any,
+    by_h: Any,
+    locs: Any,
+    log_scales: Any,
+    logits: Any,
+    numbers: Any,
+) -> None:
+    real, count, atoms = f.dtype.type, len(locs), len(logits) - len(locs)
+    several, first = count > 1, 2 + atoms
+    gain, floor, swing = real(numbers[0] * several), real(numbers[1]), real(numbers[2])
+    parts, work = np.empty((count, 5, _BLOCK), f.dtype), np.empty((4, _BLOCK), f.dtype)
+    shares, owed = (
+        np.empty((len(logits), _BLOCK), f.dtype),
+        np.empty((len(logits), _BLOCK), f.dtype),
+    )
+    by_h[:] = 0
+    for start in range(0, f.shape[2], _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        cells, weights = (y[LOW][rows], y[HIGH][rows], y[LOG_WIDTH][rows]), weight[rows]
+        size, widest = len(weights), (cells[1] - cells[0]).max()
+        for s in range(len(f)):
+            out, by, gate = f[s], by_f[s], 1 / (1 + math.exp(-h[s, -1]))
+            tail = real(numbers[3] * gate + numbers[4])
+            for k in range(count):
+                level, own = log_scales[k] + h[s, k], (first + k) * several
+                given = (out[0][rows], out[1][rows], out[own][rows], out[own + count][rows])
+                settings = (real(locs[k]), real(level), gain, real(several), floor, swing, tail)
+                wide = widest >= NARROW * math.exp(level - swing)
+                _component(given, cells, settings, wide, parts[k], work)
+                if several:
+                    _add(out[own + 2 * count][rows], real(logits[k]), shares[k], size)
+                else:
+                    shares[k] = logits[k]
+            for a in range(atoms):
+                _add(out[2 + a][rows], real(logits[count + a]), shares[count + a], size)
+            _softmax(shares, size, work)
+            value[s] += _pool(y, start, weights, parts, shares, owed, work)
+            by[0][rows], by[1][rows] = 0, 0
+            for k in range(count):
+                own_loc = by[first + k][rows] if several else work[0]
+                own_change = by[first + count + k][rows] if several else work[1]
+                targets = (by[0][rows], by[1][rows], own_loc, own_change)
+                by_level, by_tail = _collect(parts[k], owed[k], gain, targets)
+                by_h[s, k] += by_level
+                by_h[s, -1] += by_tail * numbers[3] * gate * (1 - gate)
+                if several:
+                    _add(shares[k], real(0), by[first + 2 * count + k][rows], size)
+            for a in range(atoms):
+                _add(shares[count + a], real(0), by[2 + a][rows], size)
+    for s in range(len(f)):  # the vector logarithm hides a NaN, which the gradient keeps
+        value[s] += 0 * by_h[s].sum()

@@ -1,0 +1,102 @@
+"""Choosing the likelihood that suits a numeric target.
+
+A quick network ranks the rows by their target and its noise, each from other rows. Along those two
+indices each candidate likelihood is a model of a few dozen parameters. They are compared by
+their likelihood, less a penalty for each parameter. The winner is the start of the real fit.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubiety.data import Data
+from dubiety.errors import InputError
+from dubiety.estimators.shape.candidates import Candidates
+from dubiety.estimators.shape.trials import Trial, Trials, normal_scores
+from dubiety.model.distributions.support import Support, grid_step
+from dubiety.model.distributions.transform import Transform
+from dubiety.model.likelihoods import Likelihood, NegativeBinomial, Ordinal, StudentT
+from dubiety.model.likelihoods.mixture import Mixture
+from dubiety.model.likelihoods.separate import Separate
+
+# Gives each row's location and log noise ``(N, 2)``, from inputs and the targets' normal scores.
+Ranker = Callable[[Tensor, Tensor], Tensor]
+
+SIMPLEST = StudentT(heteroscedastic=True)
+_ROWS, _EXTREME, _FEWEST_ROWS = 4000, 8, 20
+_MOST_LEVELS, _LEAST_REPEATS = 30, 4
+
+
+def choose(rows: Data, rank: Ranker, seed: int) -> Likelihood:
+    """The likelihood for `rows`, whose targets are in float64."""
+    if rows.exposure is rows.censored is None and _has_uneven_levels(rows.y):
+        return Ordinal()
+    parts = [_for_target(replace(rows, y=y), rank, seed) for y in rows.y.view(len(rows), -1).T]
+    if rows.exposure is rows.censored is None and all(map(_is_simplest, parts)):
+        return SIMPLEST  # the same model, which more methods can solve exactly
+    if len(parts) == 1 or all(part == NegativeBinomial() for part in parts):
+        return parts[0]
+    if NegativeBinomial() in parts:
+        raise InputError("With an exposure, counts and amounts need a model each.")
+    return Separate(tuple(parts))  # type: ignore[arg-type]
+
+
+def describe(likelihood: Likelihood) -> str:
+    """What `choose` found, for the summary."""
+    if likelihood == NegativeBinomial():
+        return "counts, with a negative binomial's spread"
+    if likelihood == Ordinal():
+        return "a few values, unevenly spaced"
+    return "one hump" if likelihood == SIMPLEST else repr(likelihood)
+
+
+def _for_target(rows: Data, rank: Ranker, seed: int) -> Likelihood:
+    target = Candidates.of(rows)
+    if target.is_counts and rows.censored is None and float(rows.y[rows.y > 0].median()) < 20:
+        return NegativeBinomial()  # no density can stand in for such small counts
+    identity = Transform().fitted(target.values)
+    if len(rows) < _FEWEST_ROWS or len(target.values.unique()) < 2:
+        return target.likelihood(identity)
+    some = _some(rows, seed)
+    trials = Trials(some, rank(some.x, normal_scores(_per_exposure(some))))  # type: ignore[arg-type]
+    plain = trials.one_hump(target.likelihood(identity))
+    single = max([plain, *map(trials.one_hump, target.bent(plain.skew))], key=Trial.criterion)
+    bounded = target.bounded(single, len(rows))
+    found = list(dict.fromkeys([plain, single]))
+    if bounded.support != target.support:
+        found = [trials.one_hump(bounded.within(trial.likelihood)) for trial in found]
+    found += map(trials.one_hump, bounded.logit())
+    found += [trials.humps(trial) for trial in found]
+    if target.is_counts and rows.censored is None:
+        found.append(trials.counts())
+    return max(found, key=Trial.criterion).likelihood
+
+
+def _some(rows: Data, seed: int) -> Data:
+    """A sample, with the most extreme rows: a rare outcome may hold much of the mean."""
+    ranked = _per_exposure(rows).argsort(stable=True).numpy()
+    drawn = np.random.default_rng(seed).permutation(len(rows))[:_ROWS]
+    return rows[torch.from_numpy(np.union1d(drawn, [ranked[:_EXTREME], ranked[-_EXTREME:]]))]
+
+
+def _has_uneven_levels(y: Tensor) -> bool:
+    """Whether one target takes only a few values, each of them often, that fill no grid."""
+    values, counts = y.unique(return_counts=True)
+    if y[0].numel() > 1 or not 2 < len(values) <= _MOST_LEVELS or counts.min() < _LEAST_REPEATS:
+        return False
+    step = grid_step(y.numpy())
+    return not step or float(values[-1] - values[0]) > 1.5 * step * len(values)
+
+
+def _is_simplest(likelihood: Likelihood) -> bool:
+    if not isinstance(likelihood, Mixture):
+        return False
+    plain = likelihood.support == Support() and likelihood.transform.power == 1
+    return plain and len(likelihood.locs) == 1
+
+
+def _per_exposure(rows: Data) -> Tensor:
+    return rows.y if rows.exposure is None else rows.y / rows.exposure
