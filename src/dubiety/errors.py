@@ -51,3 +51,8 @@ def require_positive(name: str, value: float, above: float = 0) -> None:
 
 class SamplingWarning(UserWarning):
     """A sampler's run cannot be trusted."""
+
+
+def require_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")

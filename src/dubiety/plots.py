@@ -7,8 +7,10 @@ from dubiety.analysis.plots import (
     band,
     calibration,
     effect,
+    precision_recall,
     predicted_against_actual,
     relevance,
+    roc,
     traces,
     uncertainty_split,
 )
@@ -20,8 +22,10 @@ __all__ = [
     "band",
     "calibration",
     "effect",
+    "precision_recall",
     "predicted_against_actual",
     "relevance",
+    "roc",
     "traces",
     "uncertainty_split",
 ]

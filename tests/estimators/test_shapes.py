@@ -132,3 +132,9 @@ def test_each_of_several_targets_has_its_own_shape():
     counts, others = p.sample(100)[:, 0].T
     assert (counts == counts.round().abs()).all()
     assert (others != others.round()).all()
+
+
+def test_a_curve_that_only_happens_to_stay_above_zero_has_no_bound():
+    x = np.linspace(-3, 3, 60)[:, None]
+    y = 10 - x[:, 0] ** 2 + np.random.default_rng(0).normal(0, 0.1, 60)
+    assert BayesianRegressor(effort="quick").fit(x, y).predict([[6.0]]) < -3

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubiety.analysis.scoring import require_level
-from dubiety.errors import InputError, InputTypeError, UndefinedError
+from dubiety.errors import InputError, InputTypeError, UndefinedError, require_level
 from dubiety.inference.posterior import Posterior
 from dubiety.model.predictive import Predictive
 

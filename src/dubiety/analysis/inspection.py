@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dubiety.analysis.scoring import require_level
 from dubiety.data.weights import as_weights
-from dubiety.errors import InputError
+from dubiety.errors import InputError, require_level
 from dubiety.estimators.base import BayesianEstimator
 from dubiety.tables import cells
 from dubiety.tables.columns import Category, Number

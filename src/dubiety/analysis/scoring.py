@@ -8,18 +8,12 @@ from torch import Tensor
 
 from dubiety.analysis.averages import Averages
 from dubiety.data.weights import as_censored, as_weights
-from dubiety.errors import InputError
 from dubiety.model.distributions.observation import PADDING
 from dubiety.model.predictive import Predictive
 
 _BINS = 10
 # Whole numbers that are each less likely than this are as good as a density.
 _LEAST_MASS = 0.004
-
-
-def require_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")
 
 
 class Scored:

@@ -107,10 +107,14 @@ class BayesianEstimator(BaseEstimator, ABC):
         """`y` as the fit takes it."""
 
     @abstractmethod
-    def _likelihood(
-        self, rows: Data, method: Method | None, seed: int
-    ) -> tuple[Likelihood, list[str]]:
-        """The likelihood for these rows, and what the summary should say of it."""
+    def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
+        """The likelihood for these rows."""
+
+    def _finished(
+        self, posterior: Posterior, rows: Data, method: Method | None
+    ) -> tuple[Posterior, list[str]]:
+        """The posterior to keep, and what the summary should say of the target."""
+        return posterior, []
 
     def _fit(self, X: Any, y: Any, checkpoint: PathLike | None, **given: Any) -> Self:
         """`given` has a `sample_weight`, and may have an `exposure` and `censored`."""
@@ -129,9 +133,10 @@ class BayesianEstimator(BaseEstimator, ABC):
         rows = (
             rows if rows.weight is None else with_weights(replace(rows, weight=None), rows.weight)
         )
-        likelihood, remarks = self._likelihood(rows, method, seed)
+        likelihood = self._likelihood(rows, method, seed)
         recipe = Recipe(encoder, likelihood, prior, device, seed, self.progress)
         recipe, posterior = self._infer(recipe, frame, rows, method, checkpoint)
+        posterior, remarks = self._finished(posterior, rows, method)
         targets = replace(targets, names=column_names(y), remarks=[*remarks, *targets.remarks])
         sizes = (frame.shape[1], recipe.widths(rows), recipe.activation)
         fitted = Fitted(

@@ -92,9 +92,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
             raise InputError(f"y has {len(classes):,} class(es); it needs 2 to {MAX_CLASSES:,}.")
         return torch.from_numpy(numbers), Targets(classes=classes.tolist(), dtype=classes.dtype.str)
 
-    def _likelihood(
-        self, rows: Data, method: Method | None, seed: int
-    ) -> tuple[Likelihood, list[str]]:
+    def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
         likelihood = (
             Categorical() if self.likelihood == "auto" else likelihoods.resolve(self.likelihood)
         )
@@ -103,7 +101,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
                 f"The {likelihood.name} likelihood is for BayesianRegressor. Classes take "
                 "categorical, bernoulli or ordinal."
             )
-        return likelihood, []
+        return likelihood
 
     def _adopt(self, fitted: Fitted, posterior: Any) -> None:
         super()._adopt(fitted, posterior)

@@ -16,6 +16,7 @@ from dubiety.estimators.base import BayesianEstimator, Targets
 from dubiety.estimators.networks import cross_fitted
 from dubiety.estimators.validation import as_refusals, as_targets
 from dubiety.inference.method import Method
+from dubiety.inference.posterior import Posterior
 from dubiety.model import likelihoods
 from dubiety.model.likelihoods import Gaussian, Likelihood
 from dubiety.model.predictive import Predictive
@@ -108,18 +109,25 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
                 remarks.append(f"{len(wild)} wild value(s), such as {wild[0]:g}, pulled in")
         return values, Targets(remarks=remarks, range=span)
 
-    def _likelihood(
-        self, rows: Data, method: Method | None, seed: int
-    ) -> tuple[Likelihood, list[str]]:
+    def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
         if self.likelihood != "auto":
             likelihood = likelihoods.resolve(self.likelihood)
             if likelihood.has_classes:
                 raise InputError(f"The {likelihood.name} likelihood is for BayesianClassifier.")
-            return likelihood, []
+            return likelihood
         if method and not method.takes(shape.SIMPLEST):
-            return Gaussian(), [f"constant normal noise, since {method.name} takes no other"]
-        likelihood = shape.choose(rows, partial(cross_fitted, seed=seed), seed)
-        return likelihood, [shape.describe(likelihood)]
+            return Gaussian()
+        return shape.choose(rows, partial(cross_fitted, seed=seed), seed)
+
+    def _finished(
+        self, posterior: Posterior, rows: Data, method: Method | None
+    ) -> tuple[Posterior, list[str]]:
+        if self.likelihood != "auto":
+            return posterior, []
+        if method and not method.takes(shape.SIMPLEST):
+            return posterior, [f"constant normal noise, since {method.name} takes no other"]
+        posterior = shape.without_idle_bounds(posterior, rows)
+        return posterior, [shape.describe(posterior.predictor.likelihood)]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dubiety.data import as_tensor, checked, column_names
-from dubiety.errors import InputError, NumericalError, UndefinedError, require_count
+from dubiety.errors import InputError, NumericalError, UndefinedError, require_count, require_level
 from dubiety.model.distributions.observation import Choices, Numeric, Observation
 from dubiety.model.likelihoods.base import require_whole
 from dubiety.runtime import budget, randomness
@@ -141,8 +141,7 @@ class Predictive:
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval, as (lower, upper), that holds a new observation with `level`."""
-        if not 0 < level < 1:
-            raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")
+        require_level(level)
         lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return lower, upper
 

@@ -5,6 +5,7 @@ indices each candidate likelihood is a model of a few dozen parameters. They are
 their likelihood, less a penalty for each parameter. The winner is the start of the real fit.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.estimators.shape.candidates import Candidates
 from dubiety.estimators.shape.trials import Trial, Trials, normal_scores
+from dubiety.inference.posterior import Posterior
 from dubiety.model.distributions.support import Support, grid_step
 from dubiety.model.distributions.transform import Transform
 from dubiety.model.likelihoods import Likelihood, NegativeBinomial, Ordinal, StudentT
@@ -44,11 +46,54 @@ def choose(rows: Data, rank: Ranker, seed: int) -> Likelihood:
     return Separate(tuple(parts))  # type: ignore[arg-type]
 
 
+def without_idle_bounds(posterior: Posterior, rows: Data) -> Posterior:
+    """`posterior`, less any bound that no row is at, and that it would hardly have passed.
+
+    The rough fit that suggested the bound overstates the noise. No row's likelihood changes.
+    """
+    likelihood, sample = posterior.predictor.likelihood, rows.spread(512)
+    if not isinstance(likelihood, Mixture | Separate):
+        return posterior
+    parts = likelihood.parts if isinstance(likelihood, Separate) else (likelihood,)
+    columns = rows.y.view(len(rows), -1).T
+    loose = [_unbounded(part, y) for part, y in zip(parts, columns, strict=True)]
+    if loose == list(parts):
+        return posterior
+
+    def having(parts: list[Mixture]) -> Posterior:
+        own = Separate(tuple(parts)) if len(parts) > 1 else parts[0]
+        return replace(posterior, predictor=replace(posterior.predictor, likelihood=own))
+
+    predictive, supports = (
+        having(loose).predictive(sample.x, torch.float64),
+        [p.support for p in parts],
+    )
+    for side in ("low", "high"):
+        limits = [s.low - s.step / 2 if side == "low" else s.high for s in supports]
+        points = columns.new_tensor(limits).clamp(-1e300, 1e300).expand(len(sample), -1)
+        below = predictive.cdf(points.reshape(predictive.shape)).view(len(sample), -1).mean(0)
+        for t, share in enumerate((below if side == "low" else 1 - below).tolist()):
+            if share * len(rows) > 1:
+                kept = replace(loose[t].support, **{side: getattr(supports[t], side)})
+                loose[t] = replace(loose[t], support=kept)
+    return having(loose)
+
+
+def _unbounded(part: Mixture, y: Tensor) -> Mixture:
+    """`part` with only the bounds that a row is at, or that its scale is built on."""
+    support, transform = part.support, part.transform
+    if transform.power is None or (transform.power != 1 and transform.origin == 0):
+        return part
+    low = support.low if support.low == y.min() else -math.inf
+    high = support.high if support.high == y.max() else math.inf
+    return replace(part, support=replace(support, low=low, high=high))
+
+
 def describe(likelihood: Likelihood) -> str:
     """What `choose` found, for the summary."""
-    if likelihood == NegativeBinomial():
+    if isinstance(likelihood, NegativeBinomial):
         return "counts, with a negative binomial's spread"
-    if likelihood == Ordinal():
+    if isinstance(likelihood, Ordinal):
         return "a few values, unevenly spaced"
     return "one hump" if likelihood == SIMPLEST else repr(likelihood)
 
