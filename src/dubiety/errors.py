@@ -53,6 +53,7 @@ class SamplingWarning(UserWarning):
     """A sampler's run cannot be trusted."""
 
 
-def require_level(level: float) -> None:
+def require_level(level: float, name: str = "level") -> None:
+    """Refuse a probability for an interval that is not strictly between 0 and 1."""
     if not 0 < level < 1:
-        raise InputError(f"level must lie strictly between 0 and 1, such as 0.9; got {level}.")
+        raise InputError(f"{name} must lie strictly between 0 and 1, such as 0.9; got {level}.")

@@ -11,7 +11,6 @@ from dubiety import BayesianClassifier, BayesianRegressor, DubietyError, metrics
 from dubiety.analysis import cross_validation, inspection, splits
 from dubiety.analysis.observed import Observed
 from dubiety.estimators import validation
-from dubiety.estimators.target_transform import TransformedTarget
 from dubiety.tables import TableWarning, as_table, read_table
 from dubiety.tables.encode import Encoder
 
@@ -141,8 +140,8 @@ def test_a_skewed_target_with_zeros():
 
 
 def test_an_outlier_does_not_make_a_target_skewed():
-    y = np.random.default_rng(0).normal(50, 5, 200)
-    assert TransformedTarget.of(np.append(y, 300)).logs is None
+    x, y = np.random.default_rng(0).normal(50, 5, (2, 200))
+    assert "scale" not in brief().fit(x[:, None], np.append(y[1:], 300)).fitted_.remarks[0]
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,9 @@ def _is_time(column: Number, values: np.ndarray) -> bool:
     named = _CALENDAR.fullmatch(column.name) or (rises and _COUNTER.fullmatch(column.name))
     known = values[~np.isnan(values)]
     enough = len(known) > len(values) / 2 and len(np.unique(known)) >= _LEAST_TIMES
-    return enough and (column.kind == "date" or (column.kind == "number" and bool(named)))
+    return enough and (
+        column.notation.type == "date" or (column.notation.type == "number" and bool(named))
+    )
 
 
 def _repeats(inputs: dict[str, np.ndarray], numbers: dict[str, np.ndarray]) -> Iterator[Dependence]:

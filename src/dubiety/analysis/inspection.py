@@ -83,10 +83,10 @@ def _grid(reading: Number, known: np.ndarray) -> np.ndarray:
         return distinct
     ends = np.quantile(known, [0.01, 0.99]) if len(distinct) else np.zeros(2)
     low, high = ends if ends[0] < ends[1] else (reading.low, reading.high)
-    if reading.kind == "yes or no":
+    if reading.notation.type == "boolean":
         return np.arange(2.0)
     # Whole weeks apart, so that a long curve shows the trend and not a beat of the weekly cycle.
-    if reading.kind == "date" and high - low > 7 * _POINTS / 2:
+    if reading.notation.type == "date" and high - low > 7 * _POINTS / 2:
         return np.arange(low, high, 7 * np.ceil((high - low) / _POINTS / 7))
     return np.linspace(low, high, _POINTS)
 

@@ -218,14 +218,14 @@ def effect(
     For a model with exposure, it is for one unit of that.
     """
     ax, found = _axes(ax), inspection.effect(model, X, column, level, sample_weight)
-    kind = "category" if isinstance(found.column, Category) else found.column.kind
+    kind = "category" if isinstance(found.column, Category) else found.column.notation.type
     if isinstance(model, BayesianClassifier):
         moving = np.sort(np.argsort(-np.ptp(found.mean, axis=0))[: len(_SERIES)])
         shown = [1] if len(model.classes_) == 2 else moving.tolist()
         series, name = {k: _short(model.classes_[k], 18) for k in shown}, "Average probability"
     else:
         series, name = {output: ""}, "Average prediction"
-    labelled = kind in ("category", "yes or no") or (kind == "number" and len(found.points) == 2)
+    labelled = kind in ("category", "boolean") or (kind == "number" and len(found.points) == 2)
     for i, k in enumerate(series):
         mean, lower, upper = found.mean[:, k], found.lower[:, k], found.upper[:, k]
         if labelled:
@@ -242,7 +242,7 @@ def effect(
     if not labelled:
         return _finish(ax, _short(found.column.name, 44), name)
     texts = [cells.text(point) or "(missing)" for point in found.points.tolist()]
-    ticks = ["no", "yes"] if kind == "yes or no" else texts
+    ticks = ["no", "yes"] if kind == "boolean" else texts
     ax.set_yticks(range(len(ticks)), [_short(tick, 18) for tick in ticks], parse_math=False)
     ax.set_ylim(len(ticks) - 0.4, -0.6)
     return _finish(ax, name, _short(found.column.name, 32))
@@ -262,7 +262,7 @@ def _positions(points: np.ndarray, kind: str, ax: Axes) -> np.ndarray:
         locator = dates.AutoDateLocator(minticks=2, maxticks=6)
         ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
         return np.asarray(points + dates.date2num(np.datetime64(0, "D")))
-    if kind == "time of day":
+    if kind == "time":
         ax.set_xticks([0, 6, 12, 18, 24], ["0:00", "6:00", "12:00", "18:00", "24:00"])
         return 24 * points
     _readable(ax.xaxis)

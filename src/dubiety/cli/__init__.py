@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Table = Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx or Parquet file.")]
+Table = Annotated[Path, typer.Argument(help="Delimited text, a workbook, JSON or Parquet.")]
 Model = Annotated[Path, typer.Argument(help="A file from `dubiety fit`.")]
 Subject = Annotated[
     list[Path],
@@ -36,7 +36,7 @@ Folds = Annotated[
 Test = Annotated[Path | None, typer.Option(help="A second table to score on, in place of folds.")]
 Rows = Annotated[
     Path | None,
-    typer.Option("--output", "-o", help="A .csv, .tsv, .json or .parquet file to write."),
+    typer.Option("--output", "-o", help="A .csv, .tsv, .json, .jsonl or .parquet file to write."),
 ]
 Page = Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")]
 

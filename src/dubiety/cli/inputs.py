@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dubiety import fitting
+from dubiety import fitting, loading
 from dubiety.cli import options
 from dubiety.errors import InputError
 from dubiety.estimators import (
     BayesianClassifier,
     BayesianEstimator,
     BayesianRegressor,
-    SavedEstimator,
 )
 from dubiety.estimators.classifier import MAX_CLASSES
-from dubiety.runtime import storage
 from dubiety.tables import cells, kinds, labels
 from dubiety.tables.columns import Category, Number
 from dubiety.tables.conventions import Spelling
@@ -53,10 +51,7 @@ class Labelled:
 
 
 def load_model(path: Path, shared: dict[str, Any]) -> BayesianEstimator:
-    saved = storage.read(path)
-    if not isinstance(saved, SavedEstimator):
-        raise InputError(f"{path} is not a model of a table, from `dubiety fit` or an estimator.")
-    return saved.restore(shared.get("device", "cpu"))
+    return loading.load_estimator(path, shared.get("device", "cpu"))
 
 
 def new_model(table: Labelled, shared: dict[str, Any]) -> BayesianEstimator:

@@ -13,7 +13,7 @@ from dubiety.analysis.observed import Observed
 from dubiety.analysis.report.verdict import Verdict
 from dubiety.cli import inputs, output
 from dubiety.cli.inputs import Labelled
-from dubiety.errors import InputError
+from dubiety.errors import InputError, require_level
 from dubiety.estimators import BayesianEstimator
 from dubiety.runtime.files import replacing
 from dubiety.tables import cells
@@ -53,7 +53,7 @@ def fit(table: Path, path: Path, checkpoint: Path | None, shared: dict[str, Any]
 def evaluate(
     files: list[Path], folds: int | None, test: Path | None, level: float, shared: dict[str, Any]
 ) -> None:
-    output.check_level(level)
+    require_level(level, "--level")
     study = _Study.of(files, folds, test, shared)
     scores = study.evaluation.scores(level)
     verdict = Verdict.of(study.evaluation, study.model, level)
@@ -81,7 +81,7 @@ def report(
     from dubiety.analysis.report.page import Report  # Matplotlib is slow to import
 
     output.check(path, *files, test)
-    output.check_level(level)
+    require_level(level, "--level")
     study = _Study.of(files, folds, test, shared)
     data = study.data
     made = Report(

@@ -31,11 +31,6 @@ def check(output: Path | None, *inputs: Path | None) -> None:
         raise InputError(f"The output {output} would become part of the input. Write it elsewhere.")
 
 
-def check_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise InputError(f"--level must lie strictly between 0 and 1, such as 0.9; got {level}.")
-
-
 def rows(tables: Iterable[pa.Table], output: Path | None, as_json: bool) -> None:
     form = "json" if as_json else write.format_of(output) if output else "csv"
     if output is None:

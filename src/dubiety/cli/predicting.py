@@ -13,7 +13,7 @@ from pyarrow import compute
 
 from dubiety.analysis import active_learning, conformal
 from dubiety.cli import inputs, output
-from dubiety.errors import InputError
+from dubiety.errors import InputError, require_level
 from dubiety.estimators import BayesianClassifier, BayesianEstimator
 from dubiety.model.predictive import Predictive
 from dubiety.runtime import budget
@@ -44,7 +44,7 @@ def predict(
     shared: dict[str, Any],
 ) -> None:
     output.check(path, model_path, table, held_out)
-    output.check_level(wanted.level)
+    require_level(wanted.level, "--level")
     model = inputs.load_model(model_path, shared)
     if (thresholds := wanted.above + wanted.below) and isinstance(model, BayesianClassifier):
         raise InputError("--above and --below are for numbers, and this model predicts classes.")
@@ -54,6 +54,8 @@ def predict(
         data = inputs.for_model(held_out, model, shared)
         if inputs.seen_share(model, data.X) > inputs.SEEN:
             raise InputError(f"The model was fitted to rows of {held_out}. Calibrate on new ones.")
+        if np.any(data.roles.get("censored", False)):
+            raise InputError(f"{held_out} has censored rows, and a guarantee needs exact targets.")
         predictive = model.predict_encoded(model.encode(data.X), data.roles.get("exposure"))
         wanted = replace(wanted, calibrated=conformal.calibrate(model, predictive, data.y))
     reader, flagged = replace(inputs.reader_for(shared, model), every_row=True), 0

@@ -41,9 +41,8 @@ class Targets:
     range: list[float] | None = None
     classes: list[Any] | None = None
     dtype: str | None = None  # of the classes
-    # Set only in a model from format version 1, whose fit saw logs, or whose draws were narrowed.
+    # Set only in a model from format version 1, whose fit saw logs.
     logs: LogTarget | None = None
-    spread: float = 1.0
 
 
 _FITTED = ("fitted_", "posterior_", "encoder_")

@@ -67,7 +67,9 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
 
     def predict_encoded(self, inputs: np.ndarray, exposure: Any = None) -> Predictive:
         """The predictive distribution. Its `log_prob` takes labels, as `fit` did."""
-        predictive = super().predict_encoded(inputs, exposure).through(self._choices)
+        predictive = (
+            super().predict_encoded(inputs, exposure).through(lambda f: Choices(f.log_probs))
+        )
         predictive.classes, predictive.binary = self.classes_.tolist(), False
         return predictive
 
@@ -75,13 +77,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         if type(self.posterior_.predictor.likelihood) is not Categorical:
             return self.predict_encoded(inputs).sample_means(n, seed)
         logits = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
-        return self._choices(Choices(logits.log_softmax(-1))).log_probs.exp()
-
-    def _choices(self, family: Any) -> Choices:
-        log_probs, spread = family.log_probs, self.fitted_.targets.spread
-        if spread != 1:
-            log_probs = log_probs.mean(0).lerp(log_probs, spread).log_softmax(-1)
-        return Choices(log_probs)
+        return logits.softmax(-1)
 
     def _targets(self, y: np.ndarray) -> tuple[Tensor, Targets]:
         with as_refusals():

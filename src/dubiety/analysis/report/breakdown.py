@@ -102,7 +102,7 @@ def _parts(column: Number | Category, values: np.ndarray) -> Iterator[tuple[str,
         np.searchsorted(distinct, values[known]) if few else splits.periods(values[known], 4)
     )
     for k in np.unique(place[known]):
-        ends = (_written(end(values[place == k]), column.kind) for end in (np.min, np.max))
+        ends = (_written(end(values[place == k]), column.notation.type) for end in (np.min, np.max))
         yield " to ".join(dict.fromkeys(ends)), place == k
     yield "(missing)", ~known
 
@@ -110,8 +110,8 @@ def _parts(column: Number | Category, values: np.ndarray) -> Iterator[tuple[str,
 def _written(value: float, kind: str) -> str:
     if kind == "date":
         return str(np.datetime64(int(np.floor(value)), "D"))
-    if kind == "time of day":
+    if kind == "time":
         return "{}:{:02}".format(*divmod(round(1440 * value), 60))
-    if kind == "yes or no":
+    if kind == "boolean":
         return "yes" if value else "no"
     return f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e4 else figure(value)

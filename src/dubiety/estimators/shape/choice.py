@@ -28,7 +28,7 @@ from dubiety.model.likelihoods.separate import Separate
 Ranker = Callable[[Tensor, Tensor], Tensor]
 
 SIMPLEST = StudentT(heteroscedastic=True)
-_ROWS, _EXTREME, _FEWEST_ROWS = 4000, 8, 20
+_ROWS, _EXTREME, _OUTLIERS, _FEWEST_ROWS = 4000, 8, 2, 20
 _MOST_LEVELS, _LEAST_REPEATS = 30, 4
 
 
@@ -107,8 +107,12 @@ def _for_target(rows: Data, rank: Ranker, seed: int) -> Likelihood:
         return target.likelihood(identity)
     some = _some(rows, seed)
     trials = Trials(some, rank(some.x, normal_scores(_per_exposure(some))))  # type: ignore[arg-type]
+    # The bulk of the rows chooses the scale: a lone outlier is no skew.
+    bulk = trials.of(_per_exposure(some).argsort(stable=True)[_OUTLIERS:-_OUTLIERS])
     plain = trials.one_hump(target.likelihood(identity))
-    single = max([plain, *map(trials.one_hump, target.bent(plain.skew))], key=Trial.criterion)
+    straight = bulk.one_hump(plain.likelihood)
+    best = max([straight, *map(bulk.one_hump, target.bent(straight.skew))], key=Trial.criterion)
+    single = plain if best is straight else trials.one_hump(best.likelihood)
     bounded = target.bounded(single, len(rows))
     found = list(dict.fromkeys([plain, single]))
     if bounded.support != target.support:

@@ -46,6 +46,10 @@ class Trials:
     rows: Data
     index: Tensor
 
+    def of(self, rows: Tensor) -> "Trials":
+        """Fits of just these rows."""
+        return Trials(self.rows[rows], self.index[rows])
+
     def one_hump(self, likelihood: Mixture) -> Trial:
         y = likelihood.encode(self._flat)
         z, smooth = self._latent(likelihood, y)

@@ -48,14 +48,20 @@ def _continuous(tag: str) -> Step:
 
 def _fitted(fields: dict[str, Any]) -> Node:
     absent = dict.fromkeys(["names", "range", "classes", "dtype", "logs"])
-    targets = Node(
-        "estimator.targets", absent | {"remarks": [], "spread": 1.0} | fields.pop("target")
-    )
+    targets = Node("estimator.targets", absent | {"remarks": []} | fields.pop("target"))
     return Node("estimator.fitted", fields | {"targets": targets, "exposure": False})
 
 
+def _estimator(fields: dict[str, Any]) -> Node:
+    """A classifier's narrowing of its draws moves to the posterior."""
+    spread = fields["fitted"].fields["targets"].fields.pop("spread", 1)
+    if spread != 1:
+        fields["posterior"].fields["posterior"].fields["calibration"].fields["spread"] = spread
+    return Node("estimator", fields)
+
+
 FROM_VERSION_1: dict[str, Step] = {
-    "SavedEstimator": to("estimator"),
+    "SavedEstimator": _estimator,
     "Fitted": _fitted,
     "LogTarget": to("estimator.log_target", margin=(1.0, 3.0)),
     "Affine": to("units.affine"),
