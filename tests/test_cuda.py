@@ -142,3 +142,53 @@ def test_the_estimators_and_the_command(kind, tmp_path):
     assert there.score(frame[["x"]], frame["y"]) > 0.8
     scores = (model.predict_dist(frame[["x"]]).log_prob(frame["y"]) for model in (here, there))
     torch.testing.assert_close(*scores, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["amounts", "counts", "levels", "exposed", "censored", "several"])
+def test_every_shape_of_target_is_as_on_the_cpu(kind, tmp_path):
+    g = np.random.default_rng(0)
+    x, given, exposure = g.normal(size=(300, 1)), {}, None
+    counts = g.poisson(np.exp(x[:, 0] / 2))
+    y = {"counts": counts, "levels": np.array([1, 2, 50])[counts.clip(0, 2)]}.get(
+        kind, g.gamma(counts)
+    )
+    if kind == "several":
+        y = np.c_[y, counts]
+    elif kind == "exposed":
+        given["exposure"] = exposure = g.uniform(0.5, 1, 300)
+    elif kind == "censored":
+        given["censored"] = g.random(300) < 0.1
+    model = dubiety.BayesianRegressor(short("mclmc"), 6, "quick", device="cuda")
+    model.fit(x, y, g.uniform(1, 2, 300), **given).save(tmp_path / "m.dub")
+    there, here = (
+        m.predict_dist(x, exposure=exposure) for m in (model, dubiety.load(tmp_path / "m.dub"))
+    )
+    for result in (lambda p: p.mean, lambda p: p.std, lambda p: p.log_prob(y), lambda p: p.crps(y)):
+        torch.testing.assert_close(result(there), result(here), rtol=2e-2, atol=1e-2)
+    assert there.sample(3).shape[1:] == there.quantile(0.3).shape == y.shape
+
+
+@pytest.mark.parametrize("name", ["mclmc", "laplace", "vi"])
+@pytest.mark.parametrize(
+    "likelihood", ["negative_binomial", lambda f: torch.distributions.Poisson(f[:, 0].exp())]
+)
+def test_weighted_counts_and_a_function(name, likelihood):
+    x = torch.randn(200, 1)
+    y, weight = torch.poisson(x[:, 0].exp()), torch.rand(200)
+    posterior = dubiety.fit(
+        nn.Linear(1, 1).cuda(),
+        (x, y),
+        likelihood,
+        method=name,
+        sample_weight=weight,
+        effort="quick",
+    )
+    p = posterior.predict([[1.0]])
+    assert p.mean.item() == pytest.approx(np.e, abs=0.6)
+    assert all(value.is_cuda for value in (*p.interval(0.9), p.crps([2]), p.sample(2)))
+
+
+def test_a_thorough_fit():
+    x, y = (t.numpy() for t in sine(150))
+    model = dubiety.BayesianRegressor(hidden=8, effort="thorough", device="cuda").fit(x, y)
+    assert model.score(x, y) > 0.95
