@@ -42,7 +42,7 @@ def run(options: harness.Options) -> None:
         return f"{(p.probs.argmax(1) != y).double().mean():.2%}"
 
     scores = ("error", "75% pruned", "log-likelihood", "AUROC, entropy", "AUROC, information")
-    harness.header("method", "training", "CPU seconds", *scores)
+    harness.header("method", "training", "temperature", "CPU seconds", *scores)
     for name in options.methods or METHODS:
         torch.manual_seed(0)
         start = time.process_time()
@@ -55,4 +55,5 @@ def run(options: harness.Options) -> None:
             for score in ("entropy", "mutual_information")
         ]
         fit = known.log_prob(y).mean().item()
-        harness.row([name, posterior.notes["training"], seconds, error(known), pruned, fit, *areas])
+        shown = [posterior.notes.get(key, "") for key in ("training", "temperature")]
+        harness.row([name, *shown, seconds, error(known), pruned, fit, *areas])

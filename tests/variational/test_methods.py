@@ -152,6 +152,7 @@ class Residual(nn.Sequential):
         (mlp(1, 300, 300, 1), {"method": VI("full")}, "lowrank"),
         (nn.Sequential(nn.LayerNorm(1)), {"method": VI(estimator="local")}, "Linear layer"),
         (nn.Sequential(nn.LayerNorm(1)), {"method": "dropout"}, "weight matrix"),
+        (nn.Sequential(nn.Linear(1, 1), nn.Dropout()), {"method": Dropout(temperature=1)}, "own"),
     ],
 )
 def test_what_a_method_cannot_take_is_refused_by_name(net, options, message):

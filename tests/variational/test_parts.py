@@ -11,12 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from dubiety import likelihoods, priors
 from dubiety.model.likelihoods.base import differentiate
+from dubiety.model.priors.base import NormalDensity
 from dubiety.network import Layout, Network
 from dubiety.network.compiled.moments import Moments
 from dubiety.network.local_reparameterisation import Local
 from dubiety.runtime import randomness
 from dubiety.runtime.fast_normals import NormalPool
-from dubiety.variational import concrete, filtering
+from dubiety.variational import concrete, covariances, filtering
 from dubiety.variational.gradients import Analytic, Graves, LocallySampled, Sampled
 from dubiety.variational.normal import VariationalNormal
 from dubiety.variational.objectives import Tempered, Tilted
@@ -120,6 +121,21 @@ def test_the_estimators_agree_on_a_minibatch():
     assert "2 layers" in str(local)
     found = torch.stack([torch.cat(local(checkpointed, mean, scale, batch)) for _ in range(400)])
     assert ((found.mean(0) - exact) / (found.std(0) / 20)).abs().max() < 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_compiled_step_is_the_plain_one(dtype, monkeypatch):
+    model = model_of(mlp(1, 4, 1).to(dtype), *sine(24), prior=priors.Flat())
+    position, prior = torch.randn(28, dtype=dtype), NormalDensity(torch.rand(13, dtype=dtype))
+
+    def step():
+        noise = NormalPool(position, randomness.seeded(0))
+        family = covariances.Factorised(Sampled(1, noise), 1, noise)
+        return family.gradient(model, prior, position, model.data)
+
+    compiled = step()
+    monkeypatch.setattr(covariances, "compilable", lambda _: False)
+    torch.testing.assert_close(compiled, step(), rtol=1e-4, atol=1e-4)
 
 
 def test_graves_sums_the_squares_of_row_gradients():

@@ -113,9 +113,12 @@ def _search(
     for temperature in ladder:
         state = train(state, temperature)
         score = judge.score(state)
+        # Such a trial is too warm. If it scores well, that is because it has trained for longer.
+        too_soft = score.calibration.temperature < 1
         if score.total >= best - _TIE:
-            chosen, best = (temperature, state, score), max(best, score.total)
-        elif score.total < best - _WORSE and not score.is_too_sure:
+            best = max(best, score.total)
+            chosen = (temperature / 2 if too_soft else temperature, state, score)
+        if too_soft or (score.total < best - _WORSE and not score.is_too_sure):
             break
     return chosen
 

@@ -1,8 +1,9 @@
 """The families that the loop searches: each lays a normal's parameters out in one vector."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from dubiety.model.joint import Model
 from dubiety.model.priors.base import Density, NormalDensity
 from dubiety.runtime import budget, randomness
 from dubiety.runtime.fast_normals import NormalPool
-from dubiety.variational.gradients import Estimator, pathwise
+from dubiety.runtime.jit import cached, compilable
+from dubiety.runtime.vectormath import exp
+from dubiety.variational.gradients import Estimator, Sampled, pathwise
 from dubiety.variational.normal import VariationalNormal
 
 
@@ -51,6 +54,12 @@ class Factorised:
         return VariationalNormal(mean, log_scale.exp())
 
     def gradient(self, model: Model, prior: Density, position: Tensor, batch: Data) -> Tensor:
+        one_draw = type(self.estimator) is Sampled and self.draws == 1
+        if one_draw and isinstance(prior, NormalDensity) and compilable(position):
+            values, noise = position.numpy(), self.noise(len(position) // 2).numpy()
+            pull = model.gradient(torch.from_numpy(_draw(values, noise))[None], batch)[0]
+            precision = prior.precision.expand(model.network.size).contiguous().numpy()
+            return torch.from_numpy(_by_position(values, noise, pull.numpy(), precision))
         q, size = self.at(position), model.network.size
         by_mean, by_scale = self.estimator(model, q.mean, q.scale, batch)
         mean, scale = q.mean[:size], q.scale[:size]
@@ -66,6 +75,31 @@ class Factorised:
 
     def __str__(self) -> str:
         return f"diagonal normal; {self.estimator}"
+
+
+# `Factorised.gradient` for one draw, in two passes over memory where torch makes nine.
+_compiled: Any = cached(fastmath={"contract", "nsz"}, error_model="numpy")
+
+
+@_compiled
+def _draw(position: Any, noise: Any) -> Any:
+    state, log_scale = np.empty_like(noise), position[len(noise) :]
+    for i in range(len(noise)):
+        state[i] = position[i] + exp(log_scale[i]) * noise[i]
+    return state
+
+
+@_compiled
+def _by_position(position: Any, noise: Any, pull: Any, precision: Any) -> Any:
+    total, one = np.empty_like(position), position.dtype.type(1)
+    by_scale, log_scale = total[len(noise) :], position[len(noise) :]
+    for i in range(len(precision)):
+        scale = exp(log_scale[i])
+        total[i] = pull[i] - precision[i] * position[i]
+        by_scale[i] = one + scale * (noise[i] * pull[i] - precision[i] * scale)
+    for i in range(len(precision), len(noise)):
+        total[i], by_scale[i] = pull[i], one + exp(log_scale[i]) * noise[i] * pull[i]
+    return total
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dubiety.data import Inputs
+from dubiety.errors import InputError
 from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.inference.posterior import Posterior
@@ -100,6 +101,10 @@ class Dropout(Method):
         return posterior
 
     def _with_own(self, model: Model, run: Run) -> NetworkDropout:
+        if self.temperature is not None:
+            raise InputError(
+                "temperature sets learned rates, and this network has its own dropout."
+            )
         network = model.network
         noisy = model.using(network=dropout.dropping(network))
         plan = training.Plan.for_model(model, run.effort, self.epochs, self.batch_size, least=2000)

@@ -28,6 +28,7 @@ _REFRESH = 20
 _FIRST_SCALE, _SCALE_RATE = 0.02, 0.03
 # Only a flat prior lets a scale grow this far, on a weight that has no effect.
 _LARGEST_LOG_SCALE = 15.0
+_FEWEST_ROUNDS = 4
 
 
 class _NoPrior:
@@ -154,15 +155,14 @@ def bound(
     """The bound in the user's units, and the weights' divergence from their prior, in nats.
 
     The bound is the mean of ``log p(y, w) - log q(w)``, which is constant where `q` is exact.
-    Each batch meets new draws, so that one pass is enough for a large problem.
+    Each batch meets new draws, and a large problem is estimated from some of its rows.
     """
     network, rows = model.network, len(model.data)
     size = min(rows, 1024, network.rows_at_once(1))
     affordable = min(2e8 / network.size, 5e5) / rows
     draws = int(min(1024, max(1, affordable))) if network.is_compiled else 1
-    rounds = math.ceil(rows / size) * (
-        1 if network.is_compiled else int(min(64, max(1, affordable)))
-    )
+    passes = min(math.floor(affordable) or affordable, 1 if network.is_compiled else 64)
+    rounds = max(math.ceil(passes * rows / size), min(math.ceil(rows / size), _FEWEST_ROUNDS))
     sums = q.mean.new_zeros(2, dtype=torch.float64)
     for batch in islice(model.data.batches(size, generator), rounds):
         noise = q.mean.new_empty(draws, q.sources).normal_(generator=generator)
