@@ -4,11 +4,11 @@ import math
 from dataclasses import astuple, dataclass, replace
 from statistics import geometric_mean
 
-from dubiety.ensembles.search import Search
 from dubiety.inference import starts, training
 from dubiety.inference.calibration import Calibration
 from dubiety.inference.method import Method, Run
 from dubiety.inference.samples import Samples
+from dubiety.inference.search import AnchoredPrior, Search
 from dubiety.inference.sharing import Share
 from dubiety.model.joint import Model
 from dubiety.model.priors.base import NormalDensity
@@ -84,10 +84,10 @@ class Ensemble(Method):
         self, model: Model, count: int, plan: training.Plan, run: Run, advance: Advance
     ) -> Samples:
         start, prior = starts.dispersed(model, count, run.generator), model.prior.for_warm_start()
-        rates, centred = training.rates_for(model, start), training.AnchoredPrior(prior)
+        rates, centred = training.rates_for(model, start), AnchoredPrior(prior)
         if model.pretrained:  # a nudge sets the members apart, and short steps keep what is known
             rates /= 5
             start += rates * randomness.normal(start, run.generator)
         if self.anchored and isinstance(prior, NormalDensity):
-            centred = training.AnchoredPrior.drawn(prior, count, run.generator)
+            centred = AnchoredPrior.drawn(prior, count, run.generator)
         return Search(model, centred, rates, plan, run, advance).modes(start)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from dubiety.ensembles.search import Search
 from dubiety.inference import starts, training
 from dubiety.inference.method import Method, Run
 from dubiety.inference.samples import Samples
+from dubiety.inference.search import AnchoredPrior, Search
 from dubiety.model.joint import Model
 from dubiety.model.priors.hierarchical import GroupDensity
 
@@ -40,7 +40,7 @@ class MAP(Method):
         state = starts.initial(model, 1, run.generator)
         with run.progress("Training", plan.steps) as advance:
             if isinstance(model.prior, GroupDensity) and not model.pretrained:
-                prior = training.AnchoredPrior(model.prior.for_warm_start())
+                prior = AnchoredPrior(model.prior.for_warm_start())
                 rates = training.rates_for(model, state)
                 posterior = Search(model, prior, rates, plan, run, advance).modes(state)
             else:

@@ -20,9 +20,7 @@ from dubiety.data import Data
 from dubiety.errors import NumericalError
 from dubiety.inference import starts
 from dubiety.model.joint import Model
-from dubiety.model.priors.base import Density, NormalDensity
-from dubiety.model.priors.hierarchical import GroupDensity
-from dubiety.runtime import randomness
+from dubiety.model.priors.base import NormalDensity
 from dubiety.runtime.checkpoints import resuming
 from dubiety.runtime.jit import cached, compilable
 from dubiety.runtime.progress import Advance
@@ -241,35 +239,6 @@ def rates_for(model: Model, states: Tensor) -> Tensor:
     return rates
 
 
-@dataclass(frozen=True, eq=False)
-class AnchoredPrior:
-    """A `prior` to the power `weight`, centred for each state on its `anchors` ``(S, D)``."""
-
-    prior: Density
-    anchors: Tensor | None = None
-    weight: float = 1.0
-
-    @classmethod
-    def drawn(cls, prior: NormalDensity, stack: int, generator: torch.Generator) -> "AnchoredPrior":
-        """With anchors from `prior`, whose spread the modes keep where the data leave them free."""
-        spread = prior.precision.rsqrt().nan_to_num(posinf=0)  # a flat prior pulls nowhere
-        return cls(prior, spread * randomness.normal(spread, generator, stack))
-
-    def log_prob(self, weights: Tensor) -> Tensor:
-        return self.weight * self.prior.log_prob(self._centred(weights))
-
-    def add_gradient(self, weights: Tensor, total: Tensor) -> None:
-        centred = self._centred(weights)
-        # Only a normal prior is weighted, and its gradient is linear.
-        self.prior.add_gradient(centred if self.weight == 1 else centred * self.weight, total)
-
-    def for_warm_start(self) -> Density:
-        return self
-
-    def _centred(self, weights: Tensor) -> Tensor:
-        return weights if self.anchors is None else weights - self.anchors
-
-
 def prior_weight(model: Model) -> float:
     """Below 1 where rows are so few that the automatic prior would flatten a network."""
     return min(1.0, len(model.data) / 1000)
@@ -289,7 +258,6 @@ def warm_start(
     advance: Advance,
     *,
     varying_noise: bool = False,
-    anchored: bool = False,
 ) -> Tensor:
     """Move `states` to near modes of the log joint. Pretrained weights are at one already.
 
@@ -297,10 +265,6 @@ def warm_start(
 
     A normal prior can pull a deep network to zero before it has learned anything, and zero is a
     mode. So its weight starts small, and rises geometrically over the first half.
-
-    A mode has far smaller weights than a draw, and the automatic prior then holds them small. A
-    sampler that is slow to escape that should be `anchored`: its states end near draws, and the
-    weight rises throughout.
     """
     if model.pretrained:
         advance(plan.steps)
@@ -309,21 +273,20 @@ def warm_start(
     varying_noise = varying_noise and model.likelihood.varies
     if varying_noise:
         plan = replace(plan, steps=-(-plan.steps // 2))
-    stages, ramp = [first], plan.steps / 2
+    stages = [first]
     if isinstance(first.prior, NormalDensity):
-        prior = AnchoredPrior(first.prior)
-        if anchored and isinstance(model.prior, GroupDensity):
-            prior, ramp = AnchoredPrior.drawn(first.prior, len(states), generator), plan.steps
         weights = [WEAKEST_PRIOR ** (1 - stage / _STAGES) for stage in range(_STAGES + 1)]
-        stages = [replace(first, prior=replace(prior, weight=weight)) for weight in weights]
+        precisions = (first.prior.precision * weight for weight in weights)
+        stages = [replace(first, prior=NormalDensity(precision)) for precision in precisions]
 
     def gradient(position: Tensor, batch: Data, step: int) -> Tensor:
-        return stages[min(len(stages) - 1, int(_STAGES * step / ramp))].gradient(position, batch)
+        stage = min(len(stages) - 1, 2 * _STAGES * step // plan.steps)
+        return stages[stage].gradient(position, batch)
 
     states = ascend(first, gradient, states, rates, plan, generator, advance)
     if not varying_noise:
         return states
-    free = stages[-1].using(likelihood=model.likelihood)
+    free = optimisable(model, varying_noise=True)
     return ascend(free, of_joint(free), states, rates / 2, plan, generator, advance)
 
 

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from dubiety.errors import UndefinedError
 from dubiety.inference import starts, training
 from dubiety.inference.method import Run
 from dubiety.inference.samples import Samples
+from dubiety.inference.search import AnchoredPrior, Search
 from dubiety.inference.sharing import Share
 from dubiety.model.distributions.observation import LocationScale
 from dubiety.model.joint import Model
+from dubiety.model.priors.base import NormalDensity
+from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.runtime import budget
 from dubiety.sampling.diagnostics import Diagnostics
 from dubiety.sampling.kernels.density import Chains
@@ -23,7 +26,7 @@ Sampler = Callable[..., Chains]
 _DRAW_BYTES = 256 << 20
 # Vectors that a chain works with, besides its draws.
 _WORKING = 16
-_START_STEPS = 1500
+_START_STEPS = 2000
 
 
 def draws_within_budget(model: Model, chains: int, asked: int | None, usual: int) -> int:
@@ -44,7 +47,7 @@ def anchored_plan(
 ) -> training.Plan:
     """The warm start of a sampler that moves slowly, and so depends on where it begins."""
     plan = training.Plan.for_model(model, effort, None, batch_size)
-    most = training.affordable_steps(model, effort, chains, plan.batch_size) / 3
+    most = training.affordable_steps(model, effort, chains, plan.batch_size) / 2
     return replace(plan, steps=math.ceil(max(plan.steps, min(_START_STEPS * effort, most))))
 
 
@@ -55,11 +58,15 @@ def run_chains(
     plan: training.Plan,
     sampler: Sampler,
     steps: int,
-    **warming: bool,
+    *,
+    varying_noise: bool = False,
+    anchored: bool = False,
 ) -> Chains:
     """Train `count` chains by `plan`, and then run the `sampler`, which takes so many `steps`.
 
-    The `warming` options are those of `training.warm_start`.
+    A mode has far smaller weights than a draw, which the automatic prior then holds small, and it
+    may have fitted the noise. A sampler that is slow to forget that should be `anchored`: its
+    chains start from the members of an ensemble, which are near draws.
     """
     with (
         run.progress("Sampling", plan.steps + steps) as advance,
@@ -67,7 +74,18 @@ def run_chains(
     ):
         own, generator = share.model, share.generator
         start = starts.dispersed(own, share.count, generator)
-        start = training.warm_start(own, start, plan, generator, advance, **warming)
+        if anchored and isinstance(own.prior, GroupDensity) and not own.pretrained:
+            normal = cast(NormalDensity, own.prior.for_warm_start())
+            prior, rates = (
+                AnchoredPrior.drawn(normal, len(start), generator),
+                training.rates_for(own, start),
+            )
+            search = Search(own, prior, rates, plan, replace(run, generator=generator), advance)
+            start = search.modes(start).states[0]
+        else:
+            start = training.warm_start(
+                own, start, plan, generator, advance, varying_noise=varying_noise
+            )
         chains = sampler(own, start, generator=generator, advance=advance)
     return chains.gathered(share.ranks)
 

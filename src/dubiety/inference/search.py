@@ -17,9 +17,10 @@ from dubiety.inference.calibration import Calibration, Unseen
 from dubiety.inference.hyperparameters import fitted_hyperparameters
 from dubiety.inference.method import Run
 from dubiety.inference.samples import Samples
-from dubiety.inference.training import AnchoredPrior
 from dubiety.model.joint import Model
+from dubiety.model.priors.base import Density, NormalDensity
 from dubiety.model.priors.hierarchical import GroupDensity
+from dubiety.runtime import randomness
 from dubiety.runtime.progress import Advance
 
 _WEAKEST, _STRONGEST = training.WEAKEST_PRIOR, 4.0
@@ -27,6 +28,35 @@ _MOST_ROUNDS, _ROUND_STEPS = 7, 80
 _PRIOR_STD = 0.3  # of a correction's logarithm: the same few rows choose the round too
 _HOPELESS = 0.3  # nats a row by which a round's training score is below the best held-out one
 _MOST_ROWS = 2000  # that are held out or scored
+
+
+@dataclass(frozen=True, eq=False)
+class AnchoredPrior:
+    """A `prior` to the power `weight`, centred for each state on its `anchors` ``(S, D)``."""
+
+    prior: Density
+    anchors: Tensor | None = None
+    weight: float = 1.0
+
+    @classmethod
+    def drawn(cls, prior: NormalDensity, stack: int, generator: torch.Generator) -> "AnchoredPrior":
+        """With anchors from `prior`, whose spread the modes keep where the data leave them free."""
+        spread = prior.precision.rsqrt().nan_to_num(posinf=0)  # a flat prior pulls nowhere
+        return cls(prior, spread * randomness.normal(spread, generator, stack))
+
+    def log_prob(self, weights: Tensor) -> Tensor:
+        return self.weight * self.prior.log_prob(self._centred(weights))
+
+    def add_gradient(self, weights: Tensor, total: Tensor) -> None:
+        centred = self._centred(weights)
+        # Only a normal prior is weighted, and its gradient is linear.
+        self.prior.add_gradient(centred if self.weight == 1 else centred * self.weight, total)
+
+    def for_warm_start(self) -> Density:
+        return self
+
+    def _centred(self, weights: Tensor) -> Tensor:
+        return weights if self.anchors is None else weights - self.anchors
 
 
 @dataclass(frozen=True)
