@@ -100,13 +100,7 @@ class Evidence:
             self._shift = 0.0 if self._mode is None else self._noise.shift_to(self.h)
             self._mode = self._noise.at(0)
             self.h = self._noise.at(self._shift)
-        self.widths: Widths = []
-        if (
-            self.scales.anchor is not None
-            and not scheme.is_output_layer
-            and network.size <= _MOST_ROUNDED
-        ):
-            self.widths = kink_widths(network, model.data.spread(min(256, rows_at_once(network))).x)
+        self.widths = self._widths(scheme)
         self._curvature, self._log_likelihood = measure(
             model, scheme, self.h, self.widths, self.generator, advance
         )
@@ -135,6 +129,14 @@ class Evidence:
             self.factorise()
             if change < 5e-3:
                 return
+
+    def _widths(self, scheme: Scheme) -> Widths:
+        """How far to round ReLUs. A stated prior asks for the exact Gauss-Newton posterior."""
+        network = self.model.network
+        is_large = sum(tensor.numel() for tensor in network.tensors.values()) > _MOST_ROUNDED
+        if self.scales.anchor is None or scheme.is_output_layer or is_large:
+            return []
+        return kink_widths(network, self.model.data.spread(min(256, rows_at_once(network))).x)
 
     def _conditional(self) -> Model:
         """The model whose mode the weights seek.

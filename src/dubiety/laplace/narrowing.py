@@ -33,10 +33,10 @@ class ByLabel(Unseen):
     A few draws cannot estimate the joint probability of many labels: it is that of the best one.
     """
 
-    def score(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
+    def scores(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
         f = self.centre.lerp(self.f, spread) / temperature
         each = likelihood.given(f, self.h).log_prob(self.rows.y).logsumexp(0) - math.log(len(f))
-        return weighted(each[None], self.rows.weight).sum(dtype=torch.float64)
+        return weighted(each[None], self.rows.weight)[0].sum(1, dtype=torch.float64)
 
 
 def predicts_classes(posterior: "Linearised") -> bool:
