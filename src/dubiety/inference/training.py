@@ -32,6 +32,7 @@ _FEW_ROWS = 1024
 WEAKEST_PRIOR, _STAGES = 1 / 1024, 5
 # For one fit by autograd: in the units of `Network.work_per_row`, and for each batch of an epoch.
 _MOST_WORK, _FEWEST_GRADIENTS = 1.3e11, 4000
+_OUTPUT_WORK = 300  # the likelihood's, for one output
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,7 @@ def affordable_steps(model: Model, effort: float, stack: int, batch_size: int) -
     network = model.network
     if network.is_compiled:
         return math.inf
-    work = batch_size * network.work_per_row
+    work = batch_size * (network.work_per_row + _OUTPUT_WORK * math.prod(network.output_shape))
     if any(isinstance(layer, nn.RNNBase) for layer in network.reference.module.modules()):
         work = 6 * work + 10_000_000  # the trace does not see the steps within such a layer
     least = _FEWEST_GRADIENTS * math.ceil(len(model.data) / batch_size) ** 0.75

@@ -6,7 +6,6 @@ draw by ``1 / p(y_i | draw)`` takes row ``i`` out of the fit (Vehtari, Gelman an
 """
 
 import math
-from dataclasses import asdict
 from typing import TypeVar
 
 from dubiety.inference import calibration
@@ -20,6 +19,8 @@ _Samples = TypeVar("_Samples", bound=Samples)
 
 _MOST_DRAWS, _FEWEST_DRAWS = 32, 8  # of each chain
 _MOST_ROWS, _MOST_VALUES = 1024, 1 << 21
+# The noise's factor comes out as low as this where new rows need none, so only the rest is applied.
+_NOISE_BIAS = 0.7
 
 
 def calibrated(posterior: _Samples, model: Model) -> _Samples:
@@ -45,8 +46,9 @@ def calibrated(posterior: _Samples, model: Model) -> _Samples:
     unseen = [Unseen(f, h, rows, log_weights)]
     best = calibration.measure(likelihood, unseen, [name])
     scores = [calibration.score(likelihood, unseen, factors) for factors in (best, Calibration())]
-    # One nat is what Akaike's criterion charges for a parameter. So few draws cannot take a row
-    # out wholly, which overstates the correction, and half of it is made.
-    factor = math.sqrt(asdict(best)[name]) if len(rows) * (scores[0] - scores[1]) > 1 else 1.0
+    factor = 1.0
+    if len(rows) * (scores[0] - scores[1]) > 1:  # what Akaike's criterion charges for a parameter
+        # So few draws cannot take a row out wholly, which overstates the correction.
+        factor = math.sqrt(best.spread * min(1, best.noise / _NOISE_BIAS))
     found = Calibration(**{name: model.data.ranks.first(factor)})
     return posterior.calibrated(found, f"by leaving out each of {len(rows):,} rows")
