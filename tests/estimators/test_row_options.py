@@ -97,6 +97,7 @@ def test_a_fit_with_two_fifths_censored_finds_the_median(g, follow_up):
         ({}, {"exposure": [1.0] * 29 + [0.0]}, "above zero, but row 29"),
         ({}, {"censored": [2] * 30}, "true or false"),
         ({}, {"censored": [True] * 30}, "Every row is censored"),
+        ({}, {"censored": [1, 0] * 15, "sample_weight": [1, 0] * 15}, "Every row is censored"),
         ({"method": "pbp"}, {"sample_weight": range(30)}, "pbp cannot take sample_weight"),
         ({"method": "nngp"}, {"exposure": range(1, 31)}, "cannot take exposure"),
         ({"likelihood": "student_t"}, {"censored": [True, False] * 15}, "cannot take censored"),
@@ -182,3 +183,37 @@ def test_named_targets_are_matched_by_name(g):
     assert model.predict_dist(x).log_prob(swapped).equal(model.predict_dist(x).log_prob(y))
     with pytest.raises(DubietyError, match="lacks targets that the fit had: 'up'"):
         model.score(x, y.rename(columns={"up": "other"}))
+
+
+@pytest.mark.parametrize("at_least", [False, True])
+def test_a_study_in_whole_days_may_end_either_way(g, at_least):
+    x, days = g.normal(size=(600, 1)), g.geometric(0.1, 600)
+    censored = days >= 8 if at_least else days > 8
+    model = BayesianRegressor(effort="quick").fit(x, days.clip(max=8), censored=censored)
+    p = model.predict_dist([[0.0]])
+    assert p.cdf(7).item() == pytest.approx(1 - 0.9**7, abs=0.06)
+    assert p.cdf(8).item() == pytest.approx(1 - 0.9**8, abs=0.1)
+
+
+def test_a_capped_rate_with_an_exposure(g):
+    x, exposure = g.normal(size=(300, 1)), g.uniform(0.5, 8, 300)
+    y = np.minimum(g.normal(0.7 + 0.2 * x[:, 0], 0.2), 0.9) * exposure
+    model = BayesianRegressor(effort="quick").fit(x, y, exposure=exposure)
+    assert model.predict(x, exposure=exposure).mean() == pytest.approx(y.mean(), rel=0.04)
+
+
+def test_ordinal_classes_keep_the_order_that_they_were_given(g):
+    x, names = g.normal(size=(200, 1)), ["low", "medium", "high"]
+    y = pd.cut(x[:, 0], [-9, -0.5, 0.5, 9], labels=names)
+    model = BayesianClassifier(BRIEF, (), likelihood="ordinal")
+    assert model.fit(x, y).predict([[-2], [0], [2]]).tolist() == model.classes_.tolist() == names
+    with pytest.raises(DubietyError, match="classes in an order"):
+        model.fit(x, np.array(y))
+
+
+def test_a_function_starts_from_the_targets_own_size(g):
+    x, y = g.normal(size=(100, 1)), g.normal(50_000, 1000, 100)
+    model = brief(likelihood=lambda f: torch.distributions.Normal(f[:, 0], f[:, 1].exp())).fit(x, y)
+    np.testing.assert_allclose(
+        model.predict([[0.0]], return_std=True), [[50_000], [1000]], atol=400
+    )

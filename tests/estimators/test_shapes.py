@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import expit
+from support import BRIEF
 
 from dubiety import BayesianRegressor
 
@@ -138,3 +139,36 @@ def test_a_curve_that_only_happens_to_stay_above_zero_has_no_bound():
     x = np.linspace(-3, 3, 60)[:, None]
     y = 10 - x[:, 0] ** 2 + np.random.default_rng(0).normal(0, 0.1, 60)
     assert BayesianRegressor(effort="quick").fit(x, y).predict([[6.0]]) < -3
+
+
+def test_an_evenly_filled_grid_has_no_cap():
+    x = np.repeat(np.arange(1.0, 11), 10)[:, None]
+    assert BayesianRegressor(effort="quick").fit(x, 3 * x[:, 0] + 2).predict([[15.0]]) > 38
+
+
+def test_two_rare_losses_count_in_the_mean():
+    g = np.random.default_rng(0)
+    x = g.normal(size=(300, 1))
+    y = np.append(g.normal(100 + 10 * x[2:, 0], 2)[::-1], [-20_000, -17_300])[::-1]
+    p = BayesianRegressor(effort="quick").fit(x, y).predict_dist([[-1.0], [1.0]])
+    assert -150 < p.mean.mean() < 50
+    np.testing.assert_allclose(p.quantile(0.5), [90, 110], atol=2)
+
+
+def test_decimals_in_single_precision_stay_on_their_grid():
+    g = np.random.default_rng(0)
+    x = g.normal(size=(300, 1))
+    y = (0.1 + 0.1 * g.poisson(3, 300) * (g.random(300) < 0.4)).round(1)
+    p = BayesianRegressor(BRIEF, 6).fit(x, y.astype("f4")).predict_dist(x)
+    assert p.log_prob(y).equal(p.log_prob(y.astype("f4")))
+    assert p.log_prob(y).isfinite().all()
+    assert (p.quantile(0.05) == 0.1).all()
+
+
+@pytest.mark.parametrize("rows", [15, 25])
+def test_a_few_skewed_amounts_keep_their_mean_and_sign(rows):
+    g = np.random.default_rng(rows)
+    x, y = g.normal(size=(rows, 1)), g.gamma(0.7, 100, rows)
+    p = BayesianRegressor(effort="quick").fit(x, y).predict_dist(x)
+    assert abs(p.mean.mean() - y.mean()) < 2 * y.std() / rows**0.5
+    assert (p.interval(0.9)[0] >= 0).all()

@@ -155,8 +155,18 @@ def test_a_function_that_gives_classes_has_probabilities():
         (lambda f: distributions.Normal(f[:, 0], f[:, 5]), "fails on outputs of shape"),
         (lambda f: distributions.Normal(f, 1.0), "needs targets shaped as its draws"),
         (lambda f: distributions.Poisson(f[:, 0].exp()), "row 0 is outside the support"),
+        (lambda f: distributions.Gamma(2.0, f[:, 0].exp()), "row 19 .* on its edge"),
     ],
 )
 def test_a_function_that_does_not_suit_is_refused(function, message):
     with pytest.raises(DubietyError, match=message):
-        dubiety.fit(nn.Linear(1, 2), (torch.randn(20, 1), torch.rand(20)), function)
+        dubiety.fit(nn.Linear(1, 2), (torch.randn(20, 1), torch.linspace(0.5, 0, 20)), function)
+
+
+def test_a_mixture_from_torch_has_quantiles():
+    def humps(f):
+        shares = distributions.Categorical(logits=torch.zeros_like(f))
+        return distributions.MixtureSameFamily(shares, distributions.Normal(f, 1.0))
+
+    p = predictive(likelihoods.Custom(humps, (2,)), torch.tensor([[[-4.0, 4.0]]]).double())
+    np.testing.assert_allclose(p.quantile([0.25, 0.75])[:, 0], [-4, 4], atol=0.02)

@@ -85,6 +85,16 @@ def checked(value: Any, name: str, first: int = 0) -> Tensor:
     return tensor
 
 
+def as_written(values: Tensor) -> Tensor:
+    """`values` in float64. One in float32 that has a short decimal form, such as 0.1, takes it."""
+    exact = values.double()
+    if values.dtype != torch.float32:
+        return exact
+    shift = 10 ** (5 - exact.abs().log10().floor()).clamp(0, 22)
+    decimal = (exact * shift).round() / shift
+    return decimal.where(decimal.float() == values, exact)
+
+
 def column_names(x: Any) -> list[str] | None:
     """A data frame's column names, if they are distinct and all text."""
     names = list(getattr(x, "columns", ()))

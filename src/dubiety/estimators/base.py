@@ -102,8 +102,10 @@ class BayesianEstimator(BaseEstimator, ABC):
         self.device = device
 
     @abstractmethod
-    def _targets(self, y: np.ndarray) -> tuple[Tensor, Targets]:
-        """`y` as the fit takes it."""
+    def _targets(
+        self, y: np.ndarray, given: Any, fields: dict[str, Tensor]
+    ) -> tuple[Tensor, Targets]:
+        """`y` as the fit takes it. It was `given` so, and its rows have these `fields`."""
 
     @abstractmethod
     def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
@@ -126,7 +128,7 @@ class BayesianEstimator(BaseEstimator, ABC):
             fields = {name: column[kept] for name, column in fields.items()}
         if len(frame) == 1:
             raise InputError("Only 1 sample was given; error bars need at least two rows.")
-        numbers, targets = self._targets(values)
+        numbers, targets = self._targets(values, y, fields)
         encoder, seed = Encoder.of(frame), self._seed()
         rows = Data(torch.from_numpy(encoder.remember(frame)), numbers, None, **fields)
         rows = (
@@ -295,10 +297,14 @@ def _row_fields(X: Any, rows: int, **given: Any) -> dict[str, Tensor]:
         for name, values in given.items()
         if values is not None
     }
-    if "censored" in fields and fields["censored"].all():
-        raise InputError("Every row is censored, so nothing bounds the target from above.")
-    if "censored" in fields and not fields["censored"].any():
-        del fields["censored"]
+    if "censored" in fields:
+        counted = (
+            fields["censored"][fields["weight"] > 0] if "weight" in fields else fields["censored"]
+        )
+        if counted.all():
+            raise InputError("Every row is censored, so nothing bounds the target from above.")
+        if not counted.any():
+            del fields["censored"]
     return fields
 
 

@@ -27,7 +27,7 @@ MAX_CLASSES = 1000
 class BayesianClassifier(ClassifierMixin, BayesianEstimator):
     """Predicts a class, with honest probabilities.
 
-    The likelihood is categorical by default. ``"ordinal"`` takes the classes in sorted order.
+    The default likelihood is categorical. ``"ordinal"`` takes numbers or an ordered `Categorical`.
 
     >>> x = np.linspace(-3, 3, 60)[:, None]
     >>> model = dubiety.BayesianClassifier().fit(x, np.where(x[:, 0] > 0, "warm", "cold"))
@@ -79,13 +79,18 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         logits = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
         return logits.softmax(-1)
 
-    def _targets(self, y: np.ndarray) -> tuple[Tensor, Targets]:
+    def _targets(
+        self, y: np.ndarray, given: Any, fields: dict[str, Tensor]
+    ) -> tuple[Tensor, Targets]:
         with as_refusals():
             y = column_or_1d(y, warn=True)
             check_classification_targets(y)
             classes, numbers = np.unique(y, return_inverse=True)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise InputError(f"y has {len(classes):,} class(es); it needs 2 to {MAX_CLASSES:,}.")
+        if self.likelihood == "ordinal" or isinstance(self.likelihood, Ordinal):
+            order = _order(classes, getattr(given, "dtype", None))
+            classes, numbers = classes[order], order.argsort()[numbers]
         return torch.from_numpy(numbers), Targets(classes=classes.tolist(), dtype=classes.dtype.str)
 
     def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
@@ -102,6 +107,18 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
     def _adopt(self, fitted: Fitted, posterior: Any) -> None:
         super()._adopt(fitted, posterior)
         self.classes_ = np.array(fitted.targets.classes, fitted.targets.dtype)
+
+
+def _order(classes: np.ndarray, dtype: Any) -> np.ndarray:
+    """The places of the sorted `classes`, from the lowest to the highest."""
+    if getattr(dtype, "ordered", False):
+        return np.argsort(dtype.categories.get_indexer(classes))
+    if classes.dtype.kind in "OSU" and len(classes) > 2:
+        raise InputError(
+            "The ordinal likelihood needs classes in an order. Give numbers, or a pandas "
+            "Categorical with ordered=True."
+        )
+    return np.arange(len(classes))
 
 
 __test__ = {"BayesianClassifier": BayesianClassifier.__doc__}

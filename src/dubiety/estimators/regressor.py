@@ -4,12 +4,14 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import check_array
 from torch import Tensor
 
 from dubiety.data import Data, checked
+from dubiety.data.inputs import as_written
 from dubiety.errors import InputError
 from dubiety.estimators import shape
 from dubiety.estimators.base import BayesianEstimator, Targets
@@ -18,12 +20,13 @@ from dubiety.estimators.validation import as_refusals, as_targets
 from dubiety.inference.method import Method
 from dubiety.inference.posterior import Posterior
 from dubiety.model import likelihoods
+from dubiety.model.distributions.support import grid_step
 from dubiety.model.likelihoods import Gaussian, Likelihood
 from dubiety.model.predictive import Predictive
 from dubiety.runtime.files import PathLike
 
-# One or two targets are wild if they lie this many times as far out as any other.
-_WILD, _MOST_WILD, _FEWEST_OTHERS = 100.0, 2, 20
+# A lone target is wild if it lies so many times as far out as any other; and so is a pair.
+_WILD, _WILD_PAIR, _FEWEST_OTHERS = 100.0, 1e4, 20
 
 
 class BayesianRegressor(RegressorMixin, BayesianEstimator):
@@ -98,15 +101,18 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
             return logs.outward(drawn) if logs else drawn
         return self.predict_encoded(inputs, 1.0 if fitted.exposure else None).sample_means(n, seed)
 
-    def _targets(self, y: np.ndarray) -> tuple[Tensor, Targets]:
+    def _targets(
+        self, y: np.ndarray, given: Any, fields: dict[str, Tensor]
+    ) -> tuple[Tensor, Targets]:
         with as_refusals():
-            y = check_array(y, dtype=float, ensure_2d=False, ensure_all_finite=False)
-        values, remarks = checked(y, "y"), []
+            y = check_array(y, dtype=[float, np.float32], ensure_2d=False, ensure_all_finite=False)
+        values, wild = as_written(checked(y, "y")), []
         span = [float(values.min()), float(values.max())]
-        if self.likelihood == "auto":
-            wild = [value for column in values.view(len(y), -1).T for value in _pull_in(column)]
-            if wild:
-                remarks.append(f"{len(wild)} wild value(s), such as {wild[0]:g}, pulled in")
+        for column in values.view(len(y), -1).T if self.likelihood == "auto" else ():
+            if "censored" in fields:
+                column.copy_(_after_ties(column, fields["censored"]))
+            wild += _pull_in(column, fields.get("exposure", torch.ones_like(column)))
+        remarks = [f"{len(wild)} wild value(s), such as {wild[0]:g}, pulled in"] if wild else []
         return values, Targets(remarks=remarks, range=span)
 
     def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
@@ -135,18 +141,34 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         return tags
 
 
-def _pull_in(y: Tensor) -> list[float]:
+def _pull_in(y: Tensor, exposure: Tensor) -> list[float]:
     """Move any wild values, which are likelier slips than outcomes, near the rest. Returns them."""
-    if len(y) < _FEWEST_OTHERS + _MOST_WILD:
+    rates = y / exposure
+    centre = rates.median()
+    if (
+        rates != centre
+    ).sum() < _FEWEST_OTHERS:  # nearly all are one value: the rest are the signal
         return []
-    centre = y.median()
-    distances, rows = (y - centre).abs().topk(_MOST_WILD + 1)
-    if (y != centre).sum() < _FEWEST_OTHERS:  # nearly all are one value, so the rest are the signal
-        return []
-    rows = rows[distances > _WILD * distances[-1]]
+    distances, rows = (rates - centre).abs().topk(3)
+    count = (
+        2 if distances[1] > _WILD_PAIR * distances[2] else int(distances[0] > _WILD * distances[1])
+    )
+    rows = rows[:count]
     wild = y[rows].tolist()
-    y[rows] = centre + (y[rows] - centre).sign() * 2 * distances[-1]
+    moved = (centre + (rates[rows] - centre).sign() * distances[count]) * exposure[rows]
+    y[rows] = moved.round() if (y == y.round()).all() else moved
     return wild
+
+
+def _after_ties(y: Tensor, censored: Tensor) -> Tensor:
+    """`y`, with censored rows one step later if they plainly mean "more than" the value given.
+
+    That is so on a grid whose last value has both exact rows and many censored ones: the end of a
+    study, in which events come before censoring.
+    """
+    step, last = grid_step(y.numpy()), y == y.max()
+    is_strict = (last & censored).sum() >= 5 and (last & ~censored).any()
+    return y + step * censored if is_strict else y
 
 
 __test__ = {"BayesianRegressor": BayesianRegressor.__doc__}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dubiety.data import as_tensor, checked, column_names
+from dubiety.data.inputs import as_written
 from dubiety.errors import InputError, NumericalError, UndefinedError, require_count, require_level
 from dubiety.model.distributions.observation import Choices, Numeric, Observation
 from dubiety.model.likelihoods.base import require_whole
@@ -234,6 +235,7 @@ class Predictive:
             require_whole(
                 values, f"class numbers from 0 to {classes - 1}", classes, len(self.shape) > 1
             )
+        values = as_written(values) if self.dtype == torch.float64 else values
         return values.reshape(len(self), -1).to(self._device, torch.float64)
 
     @property

@@ -42,7 +42,7 @@ class Candidates:
             if (y >= 0).all() and min(zero.sum(), (~zero).sum()) >= 5:
                 saturation = _saturation(rows.exposure / exposure, ~zero)
             relative = rows.exposure / exposure
-            y = y / (relative / mixture.thinning(relative, saturation))
+            y = mixture.divided(y, relative / mixture.thinning(relative, saturation))
         exact = y if rows.censored is None else y[~rows.censored]
         support = Support.of(exact.numpy(), gridded=rows.exposure is None)
         if saturation is not None:
@@ -72,8 +72,17 @@ class Candidates:
             saturation=self.saturation,
         )
 
-    def bounded(self, trial: Trial, rows: int) -> Self:
-        """These candidates, within each usual limit that `trial` would often have passed."""
+    def opened(self) -> Self:
+        """Without the ends of a grid that only its counts suggest. `bounded` judges those."""
+        support = self.support
+        if not support.step or support.high - support.low < 2.5 * support.step:
+            return self
+        low = support.low if support.low in (0, *support.atoms) else -math.inf
+        high = support.high if support.high in support.atoms else math.inf
+        return replace(self, support=replace(support, low=low, high=high))
+
+    def bounded(self, trial: Trial, rows: int, ends: Support) -> Self:
+        """These candidates, within any usual limit or `ends` that `trial` would often pass."""
         support, family = self.support, trial.likelihood.given(trial.f, trial.h)
 
         def up_to(value: float) -> float:
@@ -84,6 +93,10 @@ class Candidates:
                 not support.step or abs(math.remainder(value - support.origin, support.step)) < 1e-9
             )
 
+        if rows * up_to(max(ends.low - support.step, -1e300)) > _MISSED:
+            support = replace(support, low=ends.low)
+        if rows * (1 - up_to(min(ends.high, 1e300))) > 2 * _MISSED:
+            support = replace(support, high=ends.high)
         passed = 0.0  # 1 is judged by what lies between it and 0
         for limit in (0.0, 1.0) if self.least >= 0 else (-1.0,):
             if support.low < limit <= self.least and is_possible(limit):
@@ -117,6 +130,14 @@ class Candidates:
                 yield self.likelihood(
                     Transform(origin, float(unit), power).fitted(values), **bounds
                 )
+
+    def untried(self) -> Mixture:
+        """For too few rows to try any: a square-root scale, if a hump would reach below zero."""
+        mean, std = float(self.values.mean()), float(self.values.std(correction=0))
+        if self.least < 0 or mean >= 1.5 * std or self.support.high < math.inf:
+            return self.likelihood(Transform().fitted(self.values))
+        unit = max(self.support.step / 2, mean / 1000)
+        return self.likelihood(Transform(0, unit, 0.5).fitted(self.values), low=0)
 
     def logit(self) -> Iterator[Mixture]:
         """That scale, if there are two bounds."""

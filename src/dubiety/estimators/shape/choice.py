@@ -39,10 +39,12 @@ def choose(rows: Data, rank: Ranker, seed: int) -> Likelihood:
     parts = [_for_target(replace(rows, y=y), rank, seed) for y in rows.y.view(len(rows), -1).T]
     if rows.exposure is rows.censored is None and all(map(_is_simplest, parts)):
         return SIMPLEST  # the same model, which more methods can solve exactly
-    if len(parts) == 1 or all(part == NegativeBinomial() for part in parts):
-        return parts[0]
     if NegativeBinomial() in parts:
-        raise InputError("With an exposure, counts and amounts need a model each.")
+        if (rows.y < 0).any() or (rows.y != rows.y.round()).any():
+            raise InputError("With an exposure, counts and amounts need a model each.")
+        return NegativeBinomial()
+    if len(parts) == 1:
+        return parts[0]
     return Separate(tuple(parts))  # type: ignore[arg-type]
 
 
@@ -102,9 +104,9 @@ def _for_target(rows: Data, rank: Ranker, seed: int) -> Likelihood:
     target = Candidates.of(rows)
     if target.is_counts and rows.censored is None and float(rows.y[rows.y > 0].median()) < 20:
         return NegativeBinomial()  # no density can stand in for such small counts
-    identity = Transform().fitted(target.values)
     if len(rows) < _FEWEST_ROWS or len(target.values.unique()) < 2:
-        return target.likelihood(identity)
+        return target.untried()
+    ends, target, identity = target.support, target.opened(), Transform().fitted(target.values)
     some = _some(rows, seed)
     trials = Trials(some, rank(some.x, normal_scores(_per_exposure(some))))  # type: ignore[arg-type]
     # The bulk of the rows chooses the scale: a lone outlier is no skew.
@@ -113,7 +115,7 @@ def _for_target(rows: Data, rank: Ranker, seed: int) -> Likelihood:
     straight = bulk.one_hump(plain.likelihood)
     best = max([straight, *map(bulk.one_hump, target.bent(straight.skew))], key=Trial.criterion)
     single = plain if best is straight else trials.one_hump(best.likelihood)
-    bounded = target.bounded(single, len(rows))
+    bounded = target.bounded(single, len(rows), ends)
     found = list(dict.fromkeys([plain, single]))
     if bounded.support != target.support:
         found = [trials.one_hump(bounded.within(trial.likelihood)) for trial in found]

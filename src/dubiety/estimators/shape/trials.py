@@ -15,9 +15,12 @@ from dubiety.model.distributions import mixture
 from dubiety.model.likelihoods import Likelihood, NegativeBinomial
 from dubiety.model.likelihoods.mixture import FIRST_TAIL, Mixture
 
-_PENALTY = 2.0  # nats for each parameter: twice what it gains by chance, in a mixture
+# Nats for each parameter: twice what it gains by chance in a mixture, and more on few rows, where
+# the indices are poor and their errors pass for a shape.
+_PENALTY, _FEW_ROWS = 2.0, 200
+_BULK = 6.0  # the first curve takes no row to lie further out than this
 # Where several humps start: the residuals' quantiles, and their shares.
-_STARTS = (((0.5, 0.12, 0.88), (0.4, 0.3, 0.3)), ((0.5, 0.004, 0.996), (0.9, 0.05, 0.05)))
+_STARTS = (((0.5, 0.12, 0.88), (0.4, 0.3, 0.3)), ((0.5, 0.002, 0.998), (0.9, 0.05, 0.05)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,7 @@ class Trials:
     def one_hump(self, likelihood: Mixture) -> Trial:
         y = likelihood.encode(self._flat)
         z, smooth = self._latent(likelihood, y)
+        z = z.clamp(-_BULK, _BULK)
         start = torch.zeros(self._basis.shape[1], likelihood.width, dtype=torch.float64)
         gram = self._basis[smooth].T @ self._basis[smooth] + torch.eye(len(start))
         start[:, 0] = torch.linalg.solve(gram, self._basis[smooth].T @ z[smooth])
@@ -70,11 +74,14 @@ class Trials:
         """The best of a few starts about the `single` hump."""
         likelihood = single.likelihood
         y, found = likelihood.encode(self._flat), []
-        scale = float(single.residuals.std(correction=0).clamp(min=1e-3))
+        scale = float(single.residuals.std(correction=0).clamp(1e-3, 1))
         for levels, shares in _STARTS:
             several = replace(
                 likelihood,
-                locs=tuple(likelihood.locs[0] + np.quantile(single.residuals.numpy(), levels)),
+                locs=tuple(
+                    likelihood.locs[0]
+                    + np.quantile(single.residuals.numpy(), levels, method="nearest")
+                ),
                 log_scales=(likelihood.log_scales[0] - 0.5,) * len(levels),
                 logits=(*np.log(shares), *likelihood.logits[1:]),
                 gain=1.0,
@@ -149,14 +156,16 @@ class Trials:
         found = optimize.minimize(loss, values, jac=True, method="L-BFGS-B", options=options)
         f, h = (part.double() for part in unpacked(found.x))
         fit = np.nan_to_num(-found.fun * rows - float(likelihood.log_prior(h)), nan=-math.inf)
-        return Trial(likelihood, fit, _PENALTY * len(values), f, h, y[:0, 0])
+        return Trial(
+            likelihood, fit, _PENALTY * (1 + min(1, _FEW_ROWS / rows)) * len(values), f, h, y[:0, 0]
+        )
 
     def _latent(self, likelihood: Mixture, y: Tensor) -> tuple[Tensor, Tensor]:
         """A z for each row, and which rows are no atom. An open cell stands at its one edge."""
         low, high = y[:, mixture.LOW], y[:, mixture.HIGH]
         z = (low.where(low > -mixture.FAR, high) + high.where(high < mixture.FAR, low)) / 2
         smooth = y[:, mixture.ATOMS :].sum(1) == 0
-        return z.clamp(-100, 100), smooth if smooth.any() else ~smooth
+        return z, smooth if smooth.any() else ~smooth
 
     @cached_property
     def _flat(self) -> Data:

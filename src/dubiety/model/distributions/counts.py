@@ -78,7 +78,8 @@ class Counts(Numeric):
         if self.shape is not None:
             shape = pick(self.shape, self.log_rate, n, seed)
             rate = rng.gamma(shape, rate / shape)
-        return torch.as_tensor(rng.poisson(rate))
+        # Beyond what NumPy draws from, a count is its rate to eight digits.
+        return torch.as_tensor(np.where(rate < 1e16, rng.poisson(rate.clip(max=1e16)), rate))
 
     @property
     def _dispersion(self) -> Tensor:

@@ -55,7 +55,7 @@ class FromTorch(Numeric):
 
     @property
     def is_nonnegative(self) -> bool:
-        lowest = getattr(self._made.support, "lower_bound", None)
+        lowest = getattr(self._support, "lower_bound", None)
         return lowest is not None and bool((torch.as_tensor(lowest) >= 0).all())
 
     def unchecked_log_prob(self, y: Tensor) -> Tensor:
@@ -110,6 +110,11 @@ class FromTorch(Numeric):
         return made
 
     @property
+    def _support(self) -> Any:
+        """That of one number. A mixture's is that of its components."""
+        return getattr(self._made.support, "base_constraint", self._made.support)
+
+    @property
     def _is_discrete(self) -> bool:
         return bool(self._made.support.is_discrete)
 
@@ -131,7 +136,7 @@ class FromTorch(Numeric):
         centre, spread = self._extent(lambda y: y)
         stretched = spread * (steps * (4.5 / _HALF)).sinh()
         points = centre.round() + stretched.abs().maximum(steps.abs()).round() * steps.sign()
-        lowest = getattr(self._made.support, "lower_bound", -math.inf)
+        lowest = getattr(self._support, "lower_bound", -math.inf)
         points = points.clamp(min=float(torch.as_tensor(lowest).min()) - 1)
         lengths = points.diff(dim=0, prepend=points[:1] - 1)
         middles = points - (lengths - 1).clamp(min=0) / 2
@@ -147,7 +152,7 @@ class FromTorch(Numeric):
 
     def _integrated(self, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The trapezoid rule, on a scale that has no bounds, if the support's are constant."""
-        support = self._made.support
+        support = self._support
         fixed = not any(isinstance(value, Tensor) for value in vars(support).values())
         outward = transform_to(support if fixed else torch.distributions.constraints.real)
         centre, spread = self._extent(outward.inv)
@@ -158,6 +163,11 @@ class FromTorch(Numeric):
         density = torch.stack([self.pooled_density(point) for point in points]) * slopes
         density = density.nan_to_num(0, 0)
         total = torch.cat([0 * density[:1], torch.cumulative_trapezoid(density, free, dim=0)])
+        if ((total[-1] - 1).abs() > 0.05).any():
+            raise UndefinedError(
+                f"The density of this {type(self._made).__name__} does not sum to 1 along a line, "
+                "or has spikes too narrow to tabulate, so it has no quantiles. Use sample."
+            )
         # Beyond the last of the mass, points may overflow.
         inside = (total > 0).roll(-1, 0) & (total < total[-1]).roll(1, 0)
         points = points.clamp(

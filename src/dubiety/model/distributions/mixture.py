@@ -30,14 +30,14 @@ def encode(
     An exact value has no width, and its `LOG_WIDTH` is the transform's log slope. `OTHERWISE` is a
     probability of the row that owes nothing to the mixture, and `CONSTANT` is added to the log.
     """
-    seen = y.where(y != y.clamp(support.low, support.high), support.nearest(y))
+    seen = support.rounded(y)
     atoms = seen[:, None] == y.new_tensor(support.atoms)
     low, high = transform.inward(support.below(seen)), transform.inward(support.above(seen))
     if support.step:
         log_width = (high - low).clamp(min=1e-300).log()
     else:
         log_width = transform.log_slope(y).masked_fill(atoms.any(1), -FAR)
-    constant = torch.zeros_like(y).masked_fill((y < support.low) | (y > support.high), -math.inf)
+    constant = torch.zeros_like(y).masked_fill(seen != support.nearest(seen), -math.inf)
     if censored is not None:
         low = transform.inward(support.below(y)).where(censored, low)
         high, constant = high.masked_fill(censored, FAR), constant.masked_fill(censored, 0)
@@ -170,7 +170,7 @@ class Mixed(Numeric):
     def log_prob(self, y: Tensor) -> Tensor:
         """The log probability of a value on a grid, of an atom or of a bound; else the density."""
         multiplier = torch.ones_like(y) * self.multiplier
-        rows = encode((y / multiplier)[:, 0], self.transform, self.support)
+        rows = encode(divided(y, self.multiplier)[:, 0], self.transform, self.support)
         rows[:, LOG_WIDTH] -= multiplier[:, 0].log()
         return self.encoded_log_prob(rows)[..., None]
 
@@ -186,7 +186,7 @@ class Mixed(Numeric):
         return torch.cat([parts, exact], 2).logsumexp(2) + constant[:, 0]
 
     def pooled_cdf(self, y: Tensor) -> Tensor:
-        return self._up_to(y / self.multiplier, self.components)
+        return self._up_to(divided(y, self.multiplier), self.components)
 
     def quantile(self, q: float) -> Tensor:
         masses, level = self.masses.mean(0), self.masses.new_full((self.masses.shape[1], 1), q)
@@ -206,7 +206,7 @@ class Mixed(Numeric):
 
     def crps(self, y: Tensor) -> Tensor:
         """On points that follow each component of some of the draws."""
-        parts, support, y = self.components, self.support, y / self.multiplier
+        parts, support, y = self.components, self.support, divided(y, self.multiplier)
         count = 128 // (1 + parts.loc.shape[2])
         deviates = torch.linspace(-2.1, 2.1, count).to(y).sinh()[:, None, None] * 1.3
         draws = torch.arange(count, device=y.device) * 37 % len(parts.loc)
@@ -255,7 +255,9 @@ class Mixed(Numeric):
 
     def _up_to(self, y: Tensor, components: Components) -> Tensor:
         z = self.transform.inward(self.support.above(y))
-        masses = (self.masses.mean(0) * (self._atoms <= y)).sum(1, keepdim=True)
+        masses = (self.masses.mean(0) * (self._atoms <= y + 1e-4 * self.support.step)).sum(
+            1, keepdim=True
+        )
         return (components.pooled_cdf(z.to(components.loc)) + masses).clamp(max=1)
 
     @cached_property
@@ -315,3 +317,11 @@ def thinning(exposure: Tensor, saturation: float | None) -> Tensor:
     if saturation is None:
         return torch.ones_like(exposure)
     return (-saturation * exposure.clamp(max=1)).expm1() / math.expm1(-saturation)
+
+
+def divided(y: Tensor, multiplier: Tensor | float) -> Tensor:
+    """``y / multiplier`` to twelve digits, so that an atom stays one number."""
+    if not isinstance(multiplier, Tensor):
+        return y / multiplier
+    mantissa, exponent = (y / multiplier).frexp()
+    return (mantissa * 2**40).round().ldexp(exponent.double() - 40)

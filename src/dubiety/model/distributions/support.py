@@ -1,9 +1,10 @@
 """The values that a numeric target can take: a grid, bounds, and single values with a mass."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 # A grid whose step is not 1 counts only if at most this many steps span the central 90% of the
@@ -15,6 +16,7 @@ _FEWEST, _TIMES = 5, 4
 _END_SHARE, _INNER_SHARE, _MOST_ATOMS = 0.005, 0.03, 4
 # A grid ends where its counts would have put this many rows in the next cell.
 _MISSED = 8
+_SLACK = 1e-4  # of a step, within which a value is on the grid
 
 
 @dataclass(frozen=True)
@@ -36,27 +38,28 @@ class Support:
         values, counts = np.unique(y, return_counts=True)
         if len(values) < 2:
             return cls()
-        step = grid_step(y) if gridded else 0.0
-        atoms = _atoms(counts)
+        step, atoms = grid_step(y) if gridded else 0.0, _atoms(counts)
+        low, high = 0 in atoms, len(values) - 1 in atoms
         if step:
-            low = _ends(values, counts, step) or values[0] == 0
-            low = low or (values[0] == step == 1 and counts[0] >= _FEWEST)
-            high = _ends(-values[::-1], counts[::-1], step)
-        else:
-            low = high = False
-        return cls(
-            step,
-            float(values[0]) if step else 0.0,
-            float(values[0]) if low or 0 in atoms else -math.inf,
-            float(values[-1]) if high or len(values) - 1 in atoms else math.inf,
-            tuple(values[sorted(atoms)].tolist()),
+            from_one = values[0] == step == 1 and counts[0] >= _FEWEST
+            low = low or values[0] == 0 or from_one or _ends(values, counts, step)
+            high = high or _ends(-values[::-1], counts[::-1], step)
+        grid = cls(step, float(values[0]) + 0.0 if step else 0.0)
+        values = grid.nearest(torch.from_numpy(values)).numpy() + 0.0  # no minus zero
+        return replace(
+            grid,
+            low=float(values[0]) if low else -math.inf,
+            high=float(values[-1]) if high else math.inf,
+            atoms=tuple(values[sorted(atoms)].tolist()),
         )
 
     def nearest(self, y: Tensor) -> Tensor:
         """The value that a latent `y` is seen as."""
-        if self.step:
-            y = self.value(self.place(y).round())
-        return y.clamp(self.low, self.high)
+        return self.rounded(y).clamp(self.low, self.high)
+
+    def rounded(self, y: Tensor) -> Tensor:
+        """The nearest value of any grid, whatever the bounds."""
+        return self.value(self.place(y).round()) if self.step else y
 
     def place(self, y: Tensor) -> Tensor:
         """`y` in steps from the origin."""
@@ -69,17 +72,15 @@ class Support:
 
     def above(self, y: Tensor) -> Tensor:
         """The latent value up to which what is seen is at most `y`."""
-        edge = y
-        if self.step:
-            edge = self.origin + self.step * ((self.place(y) + 1e-6).floor() + 0.5)
-        return edge.masked_fill(y >= self.high, math.inf).masked_fill(y < self.low, -math.inf)
+        y = self.value((self.place(y) + _SLACK).floor()) if self.step else y
+        edge = (y + self.step / 2).masked_fill(y >= self.high, math.inf)
+        return edge.masked_fill(y < self.low, -math.inf)
 
     def below(self, y: Tensor) -> Tensor:
         """The latent value from which what is seen is at least `y`."""
-        edge = y
-        if self.step:
-            edge = self.origin + self.step * ((self.place(y) - 1e-6).ceil() - 0.5)
-        return edge.masked_fill(y <= self.low, -math.inf).masked_fill(y > self.high, math.inf)
+        y = self.value((self.place(y) - _SLACK).ceil()) if self.step else y
+        edge = (y - self.step / 2).masked_fill(y <= self.low, -math.inf)
+        return edge.masked_fill(y > self.high, math.inf)
 
     def describe(self) -> list[str]:
         phrases = []

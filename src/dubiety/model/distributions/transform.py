@@ -1,8 +1,10 @@
 """The scale on which a target's noise is simplest."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,10 +31,12 @@ class Transform:
 
     def fitted(self, y: Tensor) -> Self:
         """With the `reach`, `centre` and `scale` that suit these targets."""
-        raw = replace(self, reach=2 * float(((y - self.origin) / self.unit).abs().max()))
+        raw = replace(self, reach=1.2 * float(((y - self.origin) / self.unit).abs().max()))
         z = raw._unscaled(y)
         size = float(z.abs().max()) or 1.0  # divided out, so that squares cannot overflow
-        centre, scale = float((z / size).mean()), float((z / size).std(correction=0))
+        # A few far outcomes must not shrink the rest to nothing.
+        low, centre, high = np.quantile((z / size).numpy(), [0.1, 0.5, 0.9]).tolist()
+        scale = min(float((z / size).std(correction=0)), high - low or math.inf)
         return replace(raw, centre=centre * size, scale=(scale or 1.0) * size)
 
     def inward(self, y: Tensor) -> Tensor:

@@ -87,7 +87,9 @@ class Mixture(Likelihood):
             return mixture.encode(y, self.transform, self.support, rows.censored)
         share = mixture.thinning(rows.exposure / self.exposure, self.saturation)
         multiplier = rows.exposure / self.exposure / share
-        encoded = mixture.encode(y / multiplier, self.transform, self.support, rows.censored)
+        encoded = mixture.encode(
+            mixture.divided(y, multiplier), self.transform, self.support, rows.censored
+        )
         encoded[:, mixture.LOG_WIDTH] -= multiplier.log()
         encoded[:, mixture.CONSTANT] += share.log()
         encoded[:, mixture.OTHERWISE] = (y == 0) * (1 / share - 1)

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
+from scipy import optimize
 from torch import Tensor, distributions
 
 from dubiety.errors import InputError, InputTypeError
 from dubiety.model.distributions.from_torch import FromTorch, unchecked
 from dubiety.model.distributions.observation import Choices, Observation
-from dubiety.model.likelihoods.base import Likelihood, squeezed
+from dubiety.model.likelihoods.base import Likelihood, differentiate, squeezed
 from dubiety.network import Network
 from dubiety.runtime import storage
 
@@ -97,12 +99,38 @@ class Custom(Likelihood):
         if not any(isinstance(v, Tensor) for v in vars(made.support).values()):
             values = y.double().reshape(made.batch_shape + made.event_shape)
             inside = made.support.check(values).reshape(len(y), -1).all(1)
+            if inside.all():  # a density may be zero or infinite at the very edge
+                with unchecked():
+                    scores = made.log_prob(values.float().double())
+                inside = scores.isfinite().reshape(len(y), -1).all(1)
             if not inside.all():
                 raise InputError(
                     f"y at row {int((~inside).nonzero()[0])} is outside the support of "
-                    f"{type(made).__name__}, which is {made.support}."
+                    f"{type(made).__name__}, or on its edge: {made.support}."
                 )
         return y
+
+    def initial_outputs(self, y: Tensor, outputs: int) -> Tensor | None:
+        """The constant that fits best, since the targets keep their own units."""
+        if outputs > _MOST_OUTPUTS:
+            return None
+        some = y[:: 1 + len(y) // 1000].double()
+
+        def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+            def mean(f: Tensor) -> Tensor:
+                return -self.log_prob(f.expand(1, len(some), -1), some, f[:0]).mean()
+
+            f = some.new_tensor(values)
+            return float(mean(f).nan_to_num(1e300)), differentiate(mean, f)[0].nan_to_num().numpy(
+                force=True
+            )
+
+        options = {"ftol": 1e-12, "gtol": 1e-9, "maxfun": 200}
+        best = optimize.minimize(
+            loss, np.zeros(outputs), jac=True, method="L-BFGS-B", options=options
+        )
+        # A small gain may be a drift to infinity, as that of a class which no row has.
+        return y.new_tensor(best.x) if best.fun < loss(np.zeros(outputs))[0] - 3 else None
 
     def _distribution(self, f: Tensor) -> distributions.Distribution:
         """That of outputs ``(S, N, O)``, with the draws' rows end to end."""
