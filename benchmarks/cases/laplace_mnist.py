@@ -72,7 +72,9 @@ def peer_probs(peer: Any, ours: Linearised, x: Tensor) -> Tensor:
         variance = 1 / torch.cat([values, bias[1][0][:, None] + bias[2]], 1)
         right = torch.block_diag(right, torch.ones(1, 1))
         parts.append(KroneckerCovariance(left[None], right[None], variance[None]))
-    theirs = replace(ours, gaussian=BlockGaussian(ours.gaussian.blocks, parts), by_layer=False)
+    theirs = replace(
+        ours, gaussian=BlockGaussian(ours.gaussian.blocks, parts), by_layer=False, widths=[]
+    )
     outputs = [theirs._outputs(rows) for rows in x.split(128)]
     logits = [o.mean / (1 + torch.pi / 8 * o.variance.float()).sqrt() for o in outputs]
     probs = torch.cat(logits).softmax(1)
