@@ -114,7 +114,7 @@ def _search(
         state = train(state, temperature)
         score = judge.score(state)
         # Such a trial is too warm. If it scores well, that is because it has trained for longer.
-        too_soft = score.calibration.temperature < 1
+        too_soft = score.calibration.temperature < 1 and temperature > ladder[0]
         if score.total >= best - _TIE:
             best = max(best, score.total)
             chosen = (temperature / 2 if too_soft else temperature, state, score)
@@ -125,7 +125,8 @@ def _search(
 
 def _ladder(model: Model, schedule: Schedule) -> tuple[list[float], str]:
     """The temperatures to train at, and the reason for the last, unless they are to be tried."""
-    ladder, given = temperatures(model), schedule.temperature
+    ladder = [min(1, schedule.warmth * temperature) for temperature in temperatures(model)]
+    given = schedule.temperature
     if is_linear(model) and not model.pretrained:
         return [given or 1.0], "as asked" if given else "since the model is linear"
     if given:

@@ -17,11 +17,13 @@ from dubiety.variational.schedule import Schedule, Stage, Training, magnitudes, 
 
 _MOMENTUM, _MEMORY = 0.9, 0.99
 # A weight's first standard deviation, and its step, as shares of its tensor's natural size.
-_NOISY_SCALE, _NOISY_RATE, _NARROW_SCALE = 0.3, 0.1, 0.03
+_NOISY_SCALE, _NOISY_RATE, _NARROW_SCALE = 0.35, 0.1, 0.03
 # The precision forgets its past over so many epochs, but over no fewer than so many steps.
-_MEMORY_EPOCHS, _FEWEST_MEMORY_STEPS = 12, 200
+_MEMORY_EPOCHS, _FEWEST_MEMORY_STEPS = 30, 200
 # The most that one noisy estimate moves a precision, as a share of it.
 _MOST_CHANGE = 0.5
+# Its noise follows the temperature slowly, so it bears a warmer start than the other methods do.
+_WARMTH = 1.5
 _BATCH_SIZE, _EPOCHS, _FEWEST_STEPS = 64, 30, 1500
 
 
@@ -110,7 +112,7 @@ class _Learner:
         # The Hessian stays as it is, and the effective sample size changes.
         precision = state.precision * ((state.temperature or stage.temperature) / stage.temperature)
         rates = rates_for(model, state.mean)
-        if _starts_noisy(model):
+        if _starts_noisy(stage.model):
             rates = _NOISY_RATE * _natural_sizes(model, state.mean)
         rule = Newton(precision, rates, sizes, renewal, noise)
 
@@ -169,4 +171,4 @@ class IVON(Method):
         plan = training.Plan.for_model(model, effort, self.epochs or _EPOCHS, size)
         if self.epochs is None:
             plan = replace(plan, steps=round(effort * max(_FEWEST_STEPS, plan.steps)))
-        return Schedule(plan, 1, self.temperature, stops_early=False)
+        return Schedule(plan, 1, self.temperature, stops_early=False, warmth=_WARMTH)

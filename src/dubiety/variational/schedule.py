@@ -49,6 +49,7 @@ class Schedule:
     draws: int  # in each step
     temperature: float | None
     stops_early: bool
+    warmth: float = 1.0  # multiplies the temperatures that are tried
 
     def part(self, share: float) -> "Schedule":
         steps = max(1, round(share * self.plan.steps))

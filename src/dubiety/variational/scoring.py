@@ -4,12 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple
 
+import torch
+from torch import Tensor
+
 from dubiety.data import Data
+from dubiety.data.rows import joined
 from dubiety.inference import calibration, holdout, training
 from dubiety.inference.calibration import Calibration, Unseen
 from dubiety.inference.method import Run
 from dubiety.model.distributions.observation import Numeric
 from dubiety.model.joint import Model
+from dubiety.model.likelihoods.base import weighted
 from dubiety.variational.schedule import Learner, Schedule, State
 
 # Nats, over all the rows, that a trial is charged for needing a calibration.
@@ -19,9 +24,13 @@ _COLLAPSE_EACH, _COLLAPSE_TOTAL = 0.25, 8.0
 _WORSENED_EACH, _WORSENED_TOTAL = 0.05, 1.0
 # With more weights than rows, a fall in the noise's variance beyond this factor is overfitting.
 _MOST_FALL = 2.0
+# The most, as a share of that variance, that is added for rows that joined the training late.
+_MOST_LATE = 0.1
 # The most predictions, of one row by one draw, that make a score.
 _MOST_PASSES = 16_000
 _FEWEST_SEEN = 500
+# Nats that a row usually gains by being trained on, at most.
+_USUAL_GAIN = 0.1
 
 
 class Score(NamedTuple):
@@ -69,7 +78,8 @@ class Judge(Generic[State]):
         plain = Score(self._total(drawn), Calibration())
         if not self.unseen:
             return plain
-        total, found = self._calibrated(drawn)
+        found = calibration.measure(self.model.likelihood, drawn, ("temperature", "noise"))
+        total = self._total(drawn, found)
         if not (gain := total - plain.total) > _CALIBRATION_COST:
             return plain
         # A gain of z**2 / 2 means z standard errors, of which chance may well give 1.4.
@@ -91,12 +101,17 @@ class Judge(Generic[State]):
             return found
         seen = self.model.data.spread(max(_FEWEST_SEEN, len(self.rows)))
         fitted = self._drawn(end, seen)
-        (held_before, _), (seen_before, _), (held_after, _), (seen_after, noise) = map(
-            self._variance, (self._drawn(trial, self.rows), self._drawn(trial, seen), ends, fitted)
-        )
+        before, after = self._each(self._drawn(trial, self.rows))[0], self._each(ends)[0]
+        # An unusually large gain is likely to be partly chance, so it loses a standard error.
+        gains = after - before
+        before += (gains.mean() - _USUAL_GAIN).clamp(min=0).minimum(gains.std() / len(gains) ** 0.5)
+        held_before, held_after = self._variance(before, ends), self._variance(after, ends)
+        scores, noise = self._each(fitted)
+        seen_before = self._variance(self._each(self._drawn(trial, seen))[0], fitted)
+        seen_after = self._variance(scores, fitted)
         wanted = seen_after + max(0, (held_before - held_after) - (seen_before - seen_after))
         # Rows that joined late may not be fitted as closely as the others, or be harder by chance.
-        wanted += max(0, held_after - seen_after) / 2
+        wanted += min(max(0, held_after - seen_after) / 2, _MOST_LATE * seen_after)
         if len(self.model.data) < self.model.network.size:
             wanted = max(wanted, held_before / _MOST_FALL)
         ratio = wanted / seen_after
@@ -115,15 +130,19 @@ class Judge(Generic[State]):
         loss = before - self._total(self._drawn(end, self.rows))
         return loss > max(_COLLAPSE_TOTAL, _COLLAPSE_EACH * self._targets(self.rows))
 
-    def _calibrated(self, drawn: list[Unseen]) -> Score:
-        found = calibration.measure(self.model.likelihood, drawn, ("temperature", "noise"))
-        return Score(self._total(drawn, found), found)
+    def _each(self, drawn: list[Unseen]) -> tuple[Tensor, float]:
+        """Each row's log predictive density at the best noise factor, and that factor."""
+        likelihood = self.model.likelihood
+        found = calibration.measure(likelihood, drawn, ("noise",))
+        levels = (found.hyperparameters(likelihood, part.h) for part in drawn)
+        logs = [likelihood.log_prob(u.f, u.rows.y, h) for u, h in zip(drawn, levels, strict=True)]
+        return torch.cat([each.double().logsumexp(0) for each in logs]), found.noise
 
-    def _variance(self, drawn: list[Unseen]) -> tuple[float, float]:
-        """In proportion to that of normal errors with the same score; and the best noise factor."""
-        total, found = self._calibrated(drawn)
-        targets = sum(self._targets(part.rows) for part in drawn)
-        return math.exp(min(-2 * total / targets, 700)), found.noise
+    def _variance(self, scores: Tensor, drawn: list[Unseen]) -> float:
+        """In proportion to that of normal errors that would get these `scores`."""
+        rows = joined(part.rows for part in drawn)[0]
+        total = float(weighted(scores[None], rows.weight).sum())
+        return math.exp(min(-2 * total / self._targets(rows), 700))
 
     def _doubt_over_noise(self, drawn: list[Unseen]) -> float:
         """The usual ratio of the draws' variance to the noise's."""
