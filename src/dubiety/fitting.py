@@ -18,12 +18,11 @@ from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
 from dubiety.methods import IVON, MAP, MCLMC, SGHMC, Laplace, Method
 from dubiety.model import likelihoods, priors
-from dubiety.model.build import build_model
+from dubiety.model.build import TRAINED_WORK, build_model
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import LikelihoodLike
 from dubiety.model.priors import Prior
 from dubiety.model.priors.hierarchical import GroupDensity
-from dubiety.network import Network
 from dubiety.runtime import randomness, ranks
 from dubiety.runtime.devices import without_autocast
 from dubiety.runtime.files import PathLike
@@ -32,9 +31,8 @@ from dubiety.runtime.ranks import Ranks
 
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
-SAMPLING_WORK, _TRAINED_WORK = 3e8, 2e7
+SAMPLING_WORK = 3e8
 _SAMPLING_WEIGHTS = 200_000  # the most in a dense network that it samples on minibatches
-_ADAPTER = 0.1  # the largest share of a network's weights that counts as one
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
 
@@ -76,7 +74,8 @@ def fit(
         pretrained: Whether the module's weights are already trained. They are then the starting
             point, and those outside `parameters` stay as they are.
         validation: Rows that the network was not trained on, in any form that `data` takes. They
-            set the posterior's spread, and its temperature or noise.
+            set the posterior's spread, and its temperature or noise. Processes that share a
+            fit must each be given them all.
         sample_weight: A relative weight for each row of ``(X, y)``. Multiplying them all changes
             nothing, and zero drops a row.
         seed: The same seed gives the same posterior.
@@ -107,22 +106,26 @@ def fit(
         model = chosen.module()
     family, named = likelihoods.resolve(likelihood), "all" if parameters == "auto" else parameters
     options: dict[str, Any] = {"method": chosen, "likelihood": family, "prior": rule}
-    options |= {"parameters": named, "pretrained": pretrained, "effort": effort}
+    options |= {"parameters": named, "pretrained": pretrained, "effort": effort, "validation": None}
     # The caller may have switched gradients off, which the reference path needs.
     with torch.inference_mode(False), torch.no_grad(), ranks.joined(distributed) as team:
         seed = team.first(seed)
         observed = _rows(data, sample_weight, seed, team)
+        unseen = None if validation is None else validating.read(validation, seed)
+        if unseen is not None and (checkpoint is not None or team.size > 1):
+            options["validation"] = unseen.fingerprint()[0]
         with same_fit(model, observed, options, seed, team, checkpoint, checkpoint_seconds) as net:
+            random = parameters if chosen is None else named
             joint = build_model(
-                net, observed, family, rule, named if pretrained else "all", pretrained
+                net, observed, family, rule, random if pretrained else "all", pretrained
             )
             run = Run(
                 randomness.seeded(seed, joint.network.device),
                 Progress(progress if team.rank == 0 else False),
                 EFFORTS[effort],
-                None if validation is None else validating.read(validation, joint, seed),
+                None if unseen is None else validating.for_model(unseen, joint),
             )
-            return _fit(joint, chosen, rule, parameters, run)
+            return _fit(joint, chosen, rule, named, run)
 
 
 def _fit(
@@ -130,13 +133,8 @@ def _fit(
 ) -> Posterior:
     """Settle which weights are random, and by what method, and run it."""
     network, given, notes = model.network, model.pretrained, {}
-    if parameters == "auto":
-        parameters = "all"
-        if method is None and given and _work(model) > _TRAINED_WORK and not _is_adapter(network):
-            parameters = "last_layer"
-    if len(names := network.matching(parameters)) < len(network.layout.slots):
-        if not given:  # train every weight first
-            network.assign(MAP().fit(model, run).states[0, 0, : network.size])
+    if not given and len(names := network.matching(parameters)) < len(network.layout.slots):
+        network.assign(MAP().fit(model, run).states[0, 0, : network.size])  # train them all first
         network.select(names)
         model = replace(model, prior=prior.bind(network.layout, network.weights), pretrained=True)
     if method is None:
@@ -171,25 +169,15 @@ def _rows(data: Any, sample_weight: Any, seed: int, team: Ranks) -> Rows:
     return with_weights(data if isinstance(data, Data) else as_data(data, seed), sample_weight)
 
 
-def _work(model: Model) -> int:
-    return len(model.data) * model.network.work_per_row
-
-
-def _is_adapter(network: Network) -> bool:
-    """Whether what trains is a small addition to a frozen network."""
-    total = sum(tensor.numel() for tensor in network.tensors.values())
-    return hasattr(network.reference.module, "peft_config") or network.size <= _ADAPTER * total
-
-
 def _choose(model: Model, given: bool) -> tuple[Method, str]:
     """The most accurate method that ends in sensible time, and the reason.
 
     Weights that were `given` may have learned from other rows too, which a sampler would forget.
     """
-    work, data, network = _work(model), model.data, model.network
+    work, data, network = len(model.data) * model.network.work_per_row, model.data, model.network
     if given and isinstance(model.prior, GroupDensity) and Laplace().takes(model.likelihood):
         return Laplace(), "it keeps the trained network's own predictions as its mean"
-    if model.pretrained and work > _TRAINED_WORK:
+    if model.pretrained and work > TRAINED_WORK:
         return Laplace(), "a trained network of this size is best left at its mode"
     streamed = not isinstance(data.own if isinstance(data, Shards) else data, Data)
     deep = not network.structure.dense or network.size > _SAMPLING_WEIGHTS

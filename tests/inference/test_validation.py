@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 import dubiety
+from dubiety.fitting import METHODS
 
 
 def labelled(rows):
@@ -82,3 +83,18 @@ def test_validation_columns_are_matched_by_name_and_scored_in_the_users_units():
     )
     with pytest.raises(dubiety.DubietyError, match=r"In validation.*'b'"):
         dubiety.fit(nn.Linear(2, 1), table(20, 0.1), "gaussian", validation=(new[["a"]], y))
+
+
+def test_a_checkpoint_belongs_to_its_validation_rows(tmp_path):
+    net, options = mlp(1, 3, 1), {"method": short("map"), "checkpoint": tmp_path / "fit"}
+    dubiety.fit(net, sine(20), "gaussian", validation=sine(9, seed=1), **options)
+    with pytest.raises(dubiety.DubietyError, match="differs in: validation"):
+        dubiety.fit(net, sine(20), "gaussian", validation=sine(9, seed=2), **options)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_takes_its_noise_from_validation_rows(name):
+    net, held = mlp(1, 8, 1, activation=nn.ReLU), sine(300, noise=2, seed=1)
+    options = {"method": short(name), "effort": "quick", "validation": held}
+    p = dubiety.fit(net, sine(40), "gaussian", **options).predict(held[0])
+    assert (p.mean - held[1]).square().mean().sqrt() == pytest.approx(p.std.mean().item(), rel=0.15)

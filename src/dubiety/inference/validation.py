@@ -1,5 +1,7 @@
 """The user's validation rows: reading them, and calibrating and scoring a posterior on them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +17,24 @@ from dubiety.model.joint import Model
 from dubiety.runtime import randomness
 
 
-def read(validation: Any, model: Model, seed: int) -> Rows:
-    """`validation`, in any form that the data may have, as rows in the model's units."""
+@contextmanager
+def _named() -> Iterator[None]:
+    """A block whose refusals say that they are about these rows."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"In validation: {error}") from error
+
+
+@_named()
+def read(validation: Any, seed: int) -> Rows:
+    """`validation`, in any form that the data may have."""
+    return as_rows(validation, seed)
+
+
+@_named()
+def for_model(given: Rows, model: Model) -> Rows:
+    """The `given` rows, checked and in the model's units."""
     predictor = model.predictor
 
     def inward(rows: Data) -> Data:
@@ -26,12 +44,7 @@ def read(validation: Any, model: Model, seed: int) -> Rows:
             rows = replace(rows, x=rows.x[:, [rows.columns.index(c) for c in predictor.columns]])
         return predictor.inward(rows)
 
-    try:
-        rows = as_rows(validation, seed).mapped(inward)
-        _ = rows.sample  # a stream is checked now, and not after the fit
-    except InputError as error:
-        raise type(error)(f"In validation: {error}") from error
-    return rows
+    return given.mapped(inward)
 
 
 def plain_outputs(model: Model, rows: Rows) -> list[Unseen]:
