@@ -1,6 +1,5 @@
 """Dropout on the input columns of weight matrices, with learned rates (Gal et al. 2017)."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +9,10 @@ from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.inference import starts, training
 from dubiety.model.joint import Model
+from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.network import Layout
 from dubiety.variational.posterior import Parametric
-from dubiety.variational.schedule import Stage, rates_for
+from dubiety.variational.schedule import Stage, magnitudes, rates_for
 
 # The concrete distribution's temperature.
 _SOFTNESS = 0.1
@@ -24,6 +24,9 @@ _LOGIT_RATE = 0.04
 # Over all the draws of a prediction, at least about so many columns are dropped. At lower rates
 # none might be, and the prediction would show no doubt at all.
 _FEWEST_DROPPED = 8
+# Far from the data only a few hidden units are on. So in a new network each is dropped about twice,
+# up to so many drops in a layer.
+_DROPS_EACH, _DROPS_IN_LAYER = 2, 64
 
 
 class Columns:
@@ -85,12 +88,12 @@ class Bound:
     columns: Columns
     draws: int
     generator: torch.Generator
-    least: float = _LEAST
+    least: Tensor | float = _LEAST  # for each matrix
 
     def gradient(self, model: Model, position: Tensor, batch: Data) -> Tensor:
         columns = self.columns
         state, logits = position.tensor_split([-len(columns.matrices)])
-        logit = logits.clamp_(self.least, _MOST)[columns.owner]
+        logit = logits.clamp_(min=self.least).clamp_(max=_MOST)[columns.owner]
         gap = columns.uniform(self.draws, self.generator).logit_(1e-7).sub_(logit)
         kept = gap.div_(_SOFTNESS).clamp_(-30, 30).sigmoid_()
         factors = kept * logit.exp().add_(1)  # divided by 1 - rate
@@ -109,7 +112,10 @@ class Ascent:
     def __init__(self, model: Model, samples: int, draws: int, generator: torch.Generator) -> None:
         self._first = starts.initial(model, 1, generator)[0]
         columns = Columns(model.network.layout, self._first)
-        least = min(-3.0, max(_LEAST, math.log(_FEWEST_DROPPED / (draws * len(columns.owner)))))
+        drops = torch.full_like(columns.widths, _FEWEST_DROPPED / len(columns.owner))
+        if not model.pretrained:
+            drops[1:] = (_DROPS_IN_LAYER / columns.widths[1:]).clamp(float(drops[0]), _DROPS_EACH)
+        least = (drops / draws).log().clamp(_LEAST, -3.0)
         self._bound = Bound(columns, samples, generator, least)
 
     def start(self, model: Model) -> Tensor:
@@ -124,15 +130,23 @@ class Ascent:
         rates = torch.full_like(position, _LOGIT_RATE)
         rates[:width] = rates_for(model, self._first)
 
+        # Decay towards zero would switch every unit off far from the data, and masks would then
+        # show no doubt there. So the automatic prior is centred on the random start, scaled to
+        # the prior's size (Pearce et al. 2020).
+        anchor, size = torch.zeros_like(position)[None], model.network.size
+        if isinstance(model.prior, GroupDensity) and not model.pretrained:
+            unit = (self._first / magnitudes(model, self._first))[:size]
+            anchor[0, :size] = unit * model.prior.variance[model.prior.group].rsqrt()
+
         def gradient(positions: Tensor, batch: Data, _: int) -> Tensor:
-            return self._bound.gradient(objective, positions[0], batch)[None]
+            return anchor + self._bound.gradient(objective, positions[0], batch)
 
         return stage.ascend(gradient, position, rates, width)
 
     def posterior(self, model: Model, position: Tensor, draws: int) -> ColumnDropout:
         weights, h, logits = position.tensor_split([model.network.size, len(self._first)])
         names = [slot.name for slot in self._bound.columns.matrices]
-        rates = logits.clamp(self._bound.least, _MOST).sigmoid().tolist()
+        rates = logits.clamp(min=self._bound.least).clamp(max=_MOST).sigmoid().tolist()
         return ColumnDropout(
             predictor=model.predictor,
             weights=weights,
