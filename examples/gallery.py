@@ -29,7 +29,7 @@ from dubiety.sampling.diagnostics import SamplingWarning
 INK = "#1c2430"
 METHODS = (
     *("hmc", "nuts", "mala", "mclmc", "sghmc", "sgld", "nngp", "laplace"),
-    *("ensemble", "map", "vi", "bbb", "alpha", "pbp", "dropout"),
+    *("ensemble", "map", "vi", "bbb", "alpha", "ivon", "pbp", "dropout"),
 )
 
 
@@ -104,9 +104,11 @@ def snelson(data: Path) -> Figure:
     print("half its chains from the rest:", distances(*map(quantiles, halves)))
     exact = reference.predict(grid)
     truth, (lower, upper) = quantiles(exact), exact.interval(0.9)
-    figure = Figure((11.5, 9), layout="constrained")
+    figure = Figure((10.5, 12.5), layout="constrained")
     spacing = {"wspace": 0.07, "hspace": 0.06}
-    axes = figure.subplots(4, 4, sharex=True, sharey=True, gridspec_kw=spacing).flatten()
+    axes = list(figure.subplots(6, 3, sharex=True, sharey=True, gridspec_kw=spacing).flat)
+    while len(axes) > len(METHODS) + 1:
+        axes.pop().remove()
     for ax, name in zip(axes, ["Long HMC", *METHODS], strict=True):
         predictive, text = exact, "the reference"
         if name in METHODS:

@@ -23,7 +23,9 @@ _CALIBRATION_COST = 1.0
 _COLLAPSE_EACH, _COLLAPSE_TOTAL = 0.25, 8.0
 _WORSENED_EACH, _WORSENED_TOTAL = 0.05, 1.0
 # With more weights than rows, a fall in the noise's variance beyond this factor is overfitting.
-_MOST_FALL = 2.0
+_MOST_FALL = 1.25
+# A trial whose noise needs a larger factor than this has plainly overfitted.
+_OVERFITS = 1.5
 # The most, as a share of that variance, that is added for rows that joined the training late.
 _MOST_LATE = 0.1
 # The most predictions, of one row by one draw, that make a score.
@@ -116,6 +118,8 @@ class Judge(Generic[State]):
             wanted = max(wanted, held_before / _MOST_FALL)
         ratio = wanted / seen_after
         factor = math.sqrt(ratio * noise**2 + (ratio - 1) * self._doubt_over_noise(fitted))
+        if found.noise > _OVERFITS:  # more training does not mend that
+            factor = max(factor, found.noise)
         return Calibration(noise=factor) if math.isfinite(factor) else found
 
     def has_worsened(self, trial: Score, end: State) -> bool:
