@@ -20,7 +20,7 @@ from dubiety.runtime.jit import compilable
 # The prior of a change in a log scale is normal, with these standard deviations below and above
 # zero. The first scales are a rough fit's, so too large; and an idle component must not swell.
 _NARROWER, _WIDER = 2.0, 0.5
-_TAIL_MEAN, _TAIL_STD = -2.5, 1.5
+_TAIL_MEAN, _TAIL_STD = -1.2, 1.0
 FIRST_TAIL = -1.2  # heavy enough that no row rules the first steps
 _LIGHTEST = 0.02  # a tail that is as good as normal, and that single precision can still divide by
 
