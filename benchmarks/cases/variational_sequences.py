@@ -51,4 +51,4 @@ def run(options: harness.Options) -> None:
                 dubiety.metrics.scores(posterior.predict(x), y),
             )
             figures = [seconds, scores["rmse"], f"{scores['coverage']:.1%}"]
-            harness.row([make.__name__, name, *figures, posterior.notes["training"]])
+            harness.row([make.__name__, name, *figures, posterior.notes.get("training", "")])

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dubiety.errors import DubietyError, SamplingWarning
+from dubiety.errors import CollapseWarning, DubietyError, SamplingWarning
 
 if TYPE_CHECKING:
     from dubiety import likelihoods, methods, metrics, plots, priors
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from dubiety.model.predictive import Predictive
     from dubiety.tables import read_table
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BayesianClassifier",
     "BayesianRegressor",
+    "CollapseWarning",
     "DubietyError",
     "Posterior",
     "Predictive",

@@ -57,3 +57,7 @@ def require_level(level: float, name: str = "level") -> None:
     """Refuse a probability for an interval that is not strictly between 0 and 1."""
     if not 0 < level < 1:
         raise InputError(f"{name} must lie strictly between 0 and 1, such as 0.9; got {level}.")
+
+
+class CollapseWarning(UserWarning):
+    """A setting has made a fit ignore much of its data."""

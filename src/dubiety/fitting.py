@@ -1,5 +1,6 @@
 """`fit`: the one way in, for every method."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from dubiety.inference import validation as validating
 from dubiety.inference.identity import same_fit
 from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
-from dubiety.methods import IVON, MAP, MCLMC, SGHMC, Laplace, Method
+from dubiety.methods import IVON, MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
 from dubiety.model import likelihoods, priors
 from dubiety.model.build import TRAINED_WORK, build_model
 from dubiety.model.joint import Model
@@ -32,6 +33,7 @@ from dubiety.runtime.ranks import Ranks
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
 SAMPLING_WORK = 3e8
+_MANY_CLASSES = 100
 _SAMPLING_WEIGHTS = 200_000  # the most in a dense network that it samples on minibatches
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
@@ -144,6 +146,7 @@ def _fit(
     notes = {"method": method.name} | notes | _describe(model, prior)
     posterior = _infer(method, model, run, scores_plain=given)
     posterior.notes = notes | posterior.notes
+    posterior.results["method"] = method.name
     return posterior
 
 
@@ -179,6 +182,12 @@ def _choose(model: Model, given: bool) -> tuple[Method, str]:
         return Laplace(), "it keeps the trained network's own predictions as its mean"
     if model.pretrained and work > TRAINED_WORK:
         return Laplace(), "a trained network of this size is best left at its mode"
+    if (
+        model.likelihood.has_classes
+        and network.structure.dense
+        and math.prod(network.output_shape) > _MANY_CLASSES
+    ):
+        return Ensemble(members=4), "with this many classes, sampling is slow and underfits"
     streamed = not isinstance(data.own if isinstance(data, Shards) else data, Data)
     deep = not network.structure.dense or network.size > _SAMPLING_WEIGHTS
     large = work > SAMPLING_WORK or streamed

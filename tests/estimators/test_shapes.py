@@ -172,3 +172,9 @@ def test_a_few_skewed_amounts_keep_their_mean_and_sign(rows):
     p = BayesianRegressor(effort="quick").fit(x, y).predict_dist(x)
     assert abs(p.mean.mean() - y.mean()) < 2 * y.std() / rows**0.5
     assert (p.interval(0.9)[0] >= 0).all()
+
+
+def test_the_posteriors_functions_are_means_that_average_to_the_prediction():
+    model, _, x, _ = fitted("claims", 200, method=BRIEF, hidden=6)
+    drawn = model.posterior_.sample_functions(model.encode(x[:5]), 20)
+    np.testing.assert_allclose(drawn.mean(0), model.predict(x[:5]), rtol=1e-5)

@@ -8,7 +8,7 @@ import pytest
 import safetensors
 from released import cases
 
-from dubiety.runtime.schema import MIGRATIONS
+from dubiety.runtime.migrations import MIGRATIONS
 
 FILES = sorted(Path(__file__).parent.glob("v*/*.dub"))
 

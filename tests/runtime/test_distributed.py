@@ -81,7 +81,7 @@ def resumed(rank, folder):
 
     def record(self, key, record, write):
         original(self, key, record, write)
-        if record[0] == 96:
+        if record[0] == 48:
             raise KeyboardInterrupt
 
     checkpoints.Checkpoint._record = record

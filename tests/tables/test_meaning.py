@@ -8,8 +8,7 @@ import pytest
 
 from dubiety import DubietyError
 from dubiety.runtime import storage
-from dubiety.runtime.schema import MIGRATIONS
-from dubiety.runtime.schema.nodes import Node
+from dubiety.runtime.migrations import MIGRATIONS, Node
 from dubiety.tables import TableWarning, as_table, read_table
 from dubiety.tables.columns import Category, Number
 from dubiety.tables.encode import Encoder

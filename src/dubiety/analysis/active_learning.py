@@ -10,7 +10,6 @@ from torch import Tensor
 from dubiety import data
 from dubiety.errors import InputError, InputTypeError, require_count
 from dubiety.inference.posterior import Posterior
-from dubiety.model.distributions.observation import Choices
 from dubiety.model.predictive import Predictive
 from dubiety.runtime import budget
 
@@ -63,7 +62,7 @@ def suggest(
     budget.require(size, f"Choosing among {rows:,} rows", "Use a random sample of the pool.")
     with torch.no_grad():
         predictive = posterior.predictive(x, torch.float64)
-        f = _means(posterior, predictive, x, seed)
+        f = posterior.sample_means(x, _DRAWS, seed=seed)
         if not (f != f[0]).any():
             raise InputError(
                 "The model has no doubt about its function. Use a method other than map."
@@ -131,21 +130,6 @@ class _Improvement:
 
     def take(self, row: int) -> None:
         self.bar = self.bar.maximum(self.leads[:, row, None])
-
-
-def _means(posterior: Posterior, predictive: Predictive, x: Any, seed: int) -> Tensor:
-    """Draws ``(S, N, K)`` of the targets' means or the classes' probabilities, for all rows."""
-    predictor, h = posterior.predictor, getattr(posterior, "hyperparameters", None)
-    if not predictor.likelihood.outputs_are_means and not isinstance(h, Tensor):
-        return predictive.sample_means(_DRAWS, seed).double()
-    f = posterior.sample_functions(x, _DRAWS, seed=seed).double()
-    f = f.reshape(_DRAWS, len(predictive), -1)
-    if predictor.likelihood.outputs_are_means:
-        return f
-    # A posterior with fixed hyperparameters may predict each row from draws of that row alone.
-    assert h is not None
-    given: Any = predictor.given(f, h.reshape(1, -1).expand(_DRAWS, -1))
-    return given.log_probs.exp().flatten(2) if isinstance(given, Choices) else given.mean
 
 
 def _signals(predictive: Predictive, f: Tensor) -> Tensor:

@@ -257,4 +257,4 @@ def _basis(posterior: Posterior, method: str | Method) -> str:
     form = results.get("structure") or options.get("covariance")
     if "inducing" in options and "elbo" in results:
         form = "sparse"
-    return " ".join(filter(None, [form, chosen.name if chosen else "auto"]))
+    return " ".join(filter(None, [form, posterior.results["method"]]))

@@ -202,12 +202,12 @@ class BayesianEstimator(BaseEstimator, ABC):
         each = exposure if np.ndim(exposure) else np.full(len(inputs), exposure)
         return predictive.exposed(as_exposure(each, len(inputs)))
 
-    @abstractmethod
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
         """Draws ``(n, N, K)`` of the mean or of the probabilities, at rows from `encode`.
 
         A mean is for one unit of any exposure.
         """
+        return self.posterior_.sample_means(inputs, n, seed=seed).cpu()
 
     def encode(self, X: Any) -> np.ndarray:
         """The rows of `X` as the network of `posterior_` takes them."""

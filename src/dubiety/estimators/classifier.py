@@ -74,10 +74,14 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         return predictive
 
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
-        if type(self.posterior_.predictor.likelihood) is not Categorical:
-            return self.predict_encoded(inputs).sample_means(n, seed)
-        logits = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
-        return logits.softmax(-1)
+        likelihood = self.posterior_.predictor.likelihood
+        if not isinstance(likelihood, Ordinal):
+            return super().sample_encoded(inputs, n, seed)
+        # Its means are of the levels, so the probabilities come from the prediction's own draws.
+        each = self.predict_encoded(inputs).map(
+            "probs", lambda f, _: f.log_probs.exp()[:, :, 0].movedim(0, 1)
+        )
+        return each.movedim(1, 0)[np.random.default_rng(seed).integers(each.shape[1], size=n)]
 
     def _targets(
         self, y: np.ndarray, given: Any, fields: dict[str, Tensor]

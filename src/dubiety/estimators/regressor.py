@@ -94,12 +94,8 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         return predictive.through(logs.family) if logs else predictive
 
     def sample_encoded(self, inputs: np.ndarray, n: int, seed: int = 0) -> Tensor:
-        fitted = self._fitted()
-        if self.posterior_.predictor.likelihood.outputs_are_means:
-            drawn = self.posterior_.sample_functions(inputs, n, seed=seed).double().cpu()
-            drawn, logs = drawn.reshape(n, len(inputs), -1), fitted.targets.logs
-            return logs.outward(drawn) if logs else drawn
-        return self.predict_encoded(inputs, 1.0 if fitted.exposure else None).sample_means(n, seed)
+        drawn, logs = super().sample_encoded(inputs, n, seed), self.fitted_.targets.logs
+        return logs.outward(drawn) if logs else drawn
 
     def _targets(
         self, y: np.ndarray, given: Any, fields: dict[str, Tensor]

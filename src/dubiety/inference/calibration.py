@@ -20,6 +20,7 @@ from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.errors import require_positive
+from dubiety.model.distributions.observation import Choices
 from dubiety.model.likelihoods import Likelihood
 from dubiety.model.likelihoods.base import differentiate, weighted
 
@@ -91,6 +92,14 @@ class Unseen:
         """Each row's weighted log predictive density ``(N,)``. Factors may be tensors."""
         f = self.f if len(self.f) == 1 else self.centre.lerp(self.f, spread)
         h = self.h + torch.as_tensor(noise).log() * _levels(likelihood, self.h)
+        if (
+            self.log_weights is None
+            and self.rows.y.shape[1] > 1
+            and isinstance(given := likelihood.given(f / temperature, h), Choices)
+        ):
+            # Each label is mixed in turn: a few draws cannot estimate the chance of many at once.
+            labels = given.log_prob(self.rows.y).logsumexp(0) - math.log(len(f))
+            return weighted(labels[None], self.rows.weight)[0].sum(1, dtype=torch.float64)
         each = likelihood.log_prob(f / temperature, self.rows.y, h)
         each = each + (-math.log(len(f)) if self.log_weights is None else self.log_weights)
         return weighted(each.logsumexp(0)[None], self.rows.weight)[0].double()

@@ -13,7 +13,7 @@ from dubiety.data import Inputs, Rows
 from dubiety.errors import UndefinedError, require_count
 from dubiety.inference import calibration as calibrating
 from dubiety.inference.calibration import Calibration, Unseen
-from dubiety.model.distributions.observation import Observation
+from dubiety.model.distributions.observation import Choices, Observation
 from dubiety.model.likelihoods import Bernoulli, Continuous, Likelihood, own
 from dubiety.model.likelihoods.own import OwnLikelihood
 from dubiety.model.predictive import Blocks, Predictive
@@ -145,9 +145,31 @@ class Posterior(ABC):
     def sample_functions(self, x: Any, n: int, *, seed: int = 0) -> Tensor:
         """`n` functions at the rows of `x`, ``(n, N, ...)``; a seed gives the same for any `x`.
 
-        They are noise-free targets for a continuous likelihood, and otherwise the network's
-        outputs: logits or log rates.
+        They are the targets' means for a continuous likelihood or a regressor's mixture, and
+        otherwise the network's outputs: logits or log rates.
         """
+        if self.predictor.likelihood.has_shape_outputs:
+            return self.sample_means(x, n, seed=seed).reshape(n, -1, *self.predictor.target_shape)
+        return self._sample_outputs(x, n, seed)
+
+    def sample_means(self, x: Any, n: int, *, seed: int = 0) -> Tensor:
+        """`n` draws ``(n, N, K)`` of the targets' means or the classes' probabilities."""
+        f, likelihood = self._sample_outputs(x, n, seed).double(), self.predictor.likelihood
+        f = f.reshape(n, f.shape[1], -1)
+        if isinstance(likelihood, Continuous):
+            return f
+        suited, inputs = self._adapted_to(x)
+        h = suited._hyperparameters_for(inputs, n, self._generator(n, 1, seed))
+        family: Any = suited.predictor.given(f, self.calibration.hyperparameters(likelihood, h))
+        if likelihood.has_shape_outputs:
+            family = family.exposed(torch.ones_like(f[0, :, :1]))
+        return family.log_probs.exp().flatten(2) if isinstance(family, Choices) else family.mean
+
+    def _hyperparameters_for(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
+        """Those ``(n, H)`` that go with `_functions`; by default, their mean."""
+        return self._draws_at(data.take(x, slice(2)))[1].mean(0).expand(n, -1)
+
+    def _sample_outputs(self, x: Any, n: int, seed: int) -> Tensor:
         suited, inputs = self._adapted_to(x)
         predictor = suited.predictor
         network, shape = predictor.network, predictor.target_shape

@@ -32,6 +32,9 @@ class Samples(Posterior):
         chosen, network = self._chains(n, generator), self.predictor.network
         return network.forward_all(self.states.flatten(0, 1), x, chosen)
 
+    def _hyperparameters_for(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
+        return self.states.flatten(0, 1)[self._chains(n, generator), self.predictor.network.size :]
+
     def _chains(self, n: int, generator: torch.Generator) -> Tensor:
         """Indices of `n` states; none repeats until all have been used."""
         total = self.states.shape[0] * self.states.shape[1]

@@ -7,16 +7,14 @@ misclassifies rows that the posterior does not. The spread is cut until that sto
 
 import math
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from scipy import optimize
-from torch import Tensor
 
-from dubiety.inference.calibration import Calibration, Unseen
+from dubiety.inference.calibration import Calibration
 from dubiety.model.distributions.observation import PADDING, Choices
 from dubiety.model.joint import Model
-from dubiety.model.likelihoods.base import Likelihood, weighted
+from dubiety.model.likelihoods.base import weighted
 
 if TYPE_CHECKING:
     from dubiety.laplace.posterior import Linearised
@@ -25,18 +23,6 @@ if TYPE_CHECKING:
 _SHARE, _NATS = 0.01, 0.001
 # The rows that are scored: fewer than usual if they take many multiply-adds, or have many outputs.
 _ROWS, _FEWEST_ROWS, _WORK, _OUTPUTS = 512, 100, 3e9, 1 << 17
-
-
-class ByLabel(Unseen):
-    """Draws of class probabilities, which are mixed for each of a row's labels in turn.
-
-    A few draws cannot estimate the joint probability of many labels: it is that of the best one.
-    """
-
-    def scores(self, likelihood: Likelihood, spread: Any, temperature: Any, noise: Any) -> Tensor:
-        f = self.centre.lerp(self.f, spread) / temperature
-        each = likelihood.given(f, self.h).log_prob(self.rows.y).logsumexp(0) - math.log(len(f))
-        return weighted(each[None], self.rows.weight)[0].sum(1, dtype=torch.float64)
 
 
 def predicts_classes(posterior: "Linearised") -> bool:

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from dubiety import data
-from dubiety.data import Inputs, Rows
-from dubiety.inference.calibration import Unseen
+from dubiety.data import Inputs
 from dubiety.inference.posterior import Posterior
 from dubiety.laplace.gaussian import BlockGaussian, WeightGaussian
-from dubiety.laplace.narrowing import ByLabel, predicts_classes
 from dubiety.laplace.noise_level import is_plain
 from dubiety.laplace.outputs import Outputs, integrate
 from dubiety.model.distributions.observation import Observation
@@ -100,10 +98,6 @@ class Linearised(Posterior):
         predictor.require_finite(result)
         shape = (rows, *(predictor.target_shape if width == targets else network.output_shape))
         return ((result + result.permute(2, 3, 0, 1)) / 2).to(network.dtype).reshape(shape * 2)
-
-    def unseen(self, rows: Rows) -> list[Unseen]:
-        kind = ByLabel if predicts_classes(self) else Unseen
-        return [kind(part.f, part.h, part.rows) for part in super().unseen(rows)]
 
     def _blocks(self, x: Inputs) -> Blocks:
         predictor, rows, at_once = self.predictor, data.count(x), self._rows_at_once()

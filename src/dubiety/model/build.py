@@ -11,12 +11,11 @@ from dubiety.model.likelihoods import Likelihood
 from dubiety.model.predictor import Predictor
 from dubiety.model.priors import Prior
 from dubiety.model.standardisation import Units
-from dubiety.network import Network
+from dubiety.network import Network, trains_only_adapter
 from dubiety.network.language_models import require_shifted
 
 # Multiply-adds in one pass over the data, beyond which a trained network counts as large.
 TRAINED_WORK = 2e7
-_ADAPTER = 0.1  # the largest share of a network's weights that counts as one
 
 
 def build_model(
@@ -34,7 +33,7 @@ def build_model(
     sample = data.sample
     network = Network(module, sample.x, "all" if parameters == "auto" else parameters)
     large = len(data) * network.work_per_row > TRAINED_WORK
-    if parameters == "auto" and large and not _is_adapter(network):
+    if parameters == "auto" and large and not trains_only_adapter(module):
         network.select("last_layer")
     if (final := network.structure.final_operation) in likelihood.applies:
         raise InputError(
@@ -61,12 +60,6 @@ def build_model(
     predictor = Predictor(network, likelihood.bind(y, unit), units, shape, sample.columns)
     density = prior.bind(network.layout, network.weights)
     return Model(predictor, density, data.mapped(predictor.inward), pretrained)
-
-
-def _is_adapter(network: Network) -> bool:
-    """Whether what trains is a small addition to a frozen network."""
-    total = sum(tensor.numel() for tensor in network.tensors.values())
-    return hasattr(network.reference.module, "peft_config") or network.size <= _ADAPTER * total
 
 
 def _require_reach(network: Network, x: Inputs, y: Tensor) -> None:

@@ -15,7 +15,7 @@ from dubiety.data.inputs import as_written
 from dubiety.errors import InputError, NumericalError, UndefinedError, require_count, require_level
 from dubiety.model.distributions.observation import Choices, Numeric, Observation
 from dubiety.model.likelihoods.base import require_whole
-from dubiety.runtime import budget, randomness
+from dubiety.runtime import budget
 from dubiety.runtime.devices import without_autocast
 
 
@@ -195,16 +195,6 @@ class Predictive:
         found = self.map("sample", lambda f, rows: f.sample(n, [seed, rows.start]).movedim(0, 1))
         dtype = torch.long if self.is_classification else self.dtype
         return found.movedim(1, 0).reshape(n, *self.shape).to(self._home or self._device, dtype)
-
-    def sample_means(self, n: int, seed: int = 0) -> Tensor:
-        """`n` draws ``(n, N, K)`` of the mean or the probabilities. Rows share each draw."""
-
-        def means(family: Any, _: slice) -> Tensor:
-            each = family.log_probs.exp().flatten(2) if self.is_classification else family.mean
-            order = torch.randperm(len(each), generator=randomness.seeded(seed))
-            return each[order.repeat(-(-n // len(each)))[:n]].movedim(0, 1)
-
-        return self.map("The mean", means).movedim(1, 0)
 
     def by_name(self, y: Any) -> Any:
         """`y` with its columns in the fit's order, if both have names."""

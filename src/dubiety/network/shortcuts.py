@@ -84,7 +84,8 @@ class Shortcuts:
         """Whether `vjp` agrees with the loop, at other weights than the stored ones."""
         network = self.network
         generator, own = randomness.seeded(0, network.device), network.weights
-        weights = own + (0.01 + 0.3 * own.abs()) * randomness.normal(own, generator, 2)
+        draws = 2 if own.numel() < 1 << 22 else 1  # a second would double a large head's memory
+        weights = own + (0.01 + 0.3 * own.abs()) * randomness.normal(own, generator, draws)
         loop = Looped(network.reference, network.layout)
         x = network.example if x is None else x
         return probing.matches(vjp, loop.vjp, weights, x, max(1e-4, network.rounding))

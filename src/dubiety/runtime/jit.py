@@ -29,13 +29,13 @@ def cached(calls: Sequence[ModuleType] = (), **options: Any) -> Callable[[Any], 
         files = [function.__code__.co_filename, *(module.__file__ for module in calls)]
         dispatcher: Any = numba.njit(nogil=True, **options)(function)
         with suppress(RuntimeError):  # both the installation and the home folder are read-only
-            dispatcher._cache = _Cache(function, edition(*files))
+            dispatcher._cache = _Cache(function, _edition(*files))
         return dispatcher
 
     return decorate
 
 
-def edition(*files: Any) -> int:
+def _edition(*files: Any) -> int:
     """A number that changes with `vectormath` and `files`."""
     paths = (Path(__file__).with_name("vectormath.py"), *map(Path, files))
     return int(hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:8], 16)

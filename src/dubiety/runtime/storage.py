@@ -22,8 +22,8 @@ from torch import Tensor
 from dubiety.errors import DubietyError, InputError, InputTypeError
 from dubiety.runtime import devices, version_1
 from dubiety.runtime.files import PathLike, refusing, replacing
-from dubiety.runtime.schema import MIGRATIONS, TAGS
-from dubiety.runtime.schema.nodes import Node
+from dubiety.runtime.migrations import MIGRATIONS, Node
+from dubiety.runtime.tags import TAGS
 
 VERSION = 2
 

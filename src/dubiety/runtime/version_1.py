@@ -6,7 +6,7 @@ by its fingerprint.
 
 from torch import Tensor
 
-from dubiety.runtime.schema.nodes import Node
+from dubiety.runtime.migrations import Node
 
 # Draws of a continuous quantity. They lack so many exact zeros, except where all draws have them.
 _DRAWS = {"MarkovChains": "states", "Variational": "levels", "ColumnDropout": "levels"}

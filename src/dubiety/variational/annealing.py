@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from dubiety.errors import CollapseWarning
 from dubiety.inference.calibration import Calibration
 from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
@@ -29,10 +30,6 @@ _PER_ROW, _PER_ROW_IF_TRAINED, _FEWEST_WEIGHTS = 1 / 3, 1 / 10, 1000
 # Nats over all held-out rows. A warmer trial is preferred unless it loses the first, and ends the
 # search if it loses the second.
 _TIE, _WORSE = 1.0, 3.0
-
-
-class CollapseWarning(UserWarning):
-    """A setting has made a fit ignore much of its data."""
 
 
 @dataclass(frozen=True)

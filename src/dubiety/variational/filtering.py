@@ -12,7 +12,6 @@ import numpy as np
 
 from dubiety.network.compiled import moments
 from dubiety.network.compiled.moments import backward, forward
-from dubiety.runtime import jit
 from dubiety.runtime.jit import cached
 
 
@@ -43,47 +42,40 @@ def _matched(shape: float, rate: float, squared: float, variance: float) -> tupl
     return (matched, new_rate) if 1 < matched < np.inf and 0 < new_rate < np.inf else (shape, rate)
 
 
-def _cached_entry() -> Any:
-    edition = jit.edition(moments.__file__)
+@cached(calls=[moments], error_model="numpy")
+def absorb(
+    table: Any, weights: Any, tape: Any, x: Any, y: Any, order: Any, noise: Any, units: Any
+) -> None:
+    """Take in the rows in `order`.
 
-    @cached(error_model="numpy")
-    def absorb(table, weights, tape, x, y, order, noise, units):  # type: ignore[no-untyped-def]
-        """Take in the rows in `order`.
-
-        Output ``t`` has noise variance ``units[t]`` over a precision. `noise` has a Gamma for each
-        output's precision, or one for them all.
-        """
-        total = np.zeros_like(weights)
-        means, variances, by_means, by_variances = weights[0], weights[1], total[0], total[1]
-        for n in order:
-            forward(table, weights, x[n], tape)
-            for t in range(len(units)):
-                gamma, error, doubt = (
-                    noise[t % len(noise)],
-                    y[n, t] - tape[-1, 0, t],
-                    tape[-1, 1, t],
+    Output ``t`` has noise variance ``units[t]`` over a precision. `noise` has a Gamma for each
+    output's precision, or one for them all.
+    """
+    total = np.zeros_like(weights)
+    means, variances, by_means, by_variances = weights[0], weights[1], total[0], total[1]
+    for n in order:
+        forward(table, weights, x[n], tape)
+        for t in range(len(units)):
+            gamma, error, doubt = (
+                noise[t % len(noise)],
+                y[n, t] - tape[-1, 0, t],
+                tape[-1, 1, t],
+            )
+            spread = doubt + units[t] * expected_variance(gamma)
+            tape[-1, 6, t] = error / spread
+            tape[-1, 7, t] = 0.5 * (error * error / spread - 1) / spread
+            if gamma[0] < np.inf:
+                gamma[0], gamma[1] = _matched(
+                    gamma[0], gamma[1], error * error / units[t], doubt / units[t]
                 )
-                spread = doubt + units[t] * expected_variance(gamma)
-                tape[-1, 6, t] = error / spread
-                tape[-1, 7, t] = 0.5 * (error * error / spread - 1) / spread
-                if gamma[0] < np.inf:
-                    gamma[0], gamma[1] = _matched(
-                        gamma[0], gamma[1], error * error / units[t], doubt / units[t]
-                    )
-            backward(table, weights, tape, total)
-            for i in range(len(means)):
-                v, slope = variances[i], by_means[i]
-                narrowed = v - v * v * (slope * slope - 2 * by_variances[i])
-                valid = narrowed > 1e-100  # the paper undoes any other update
-                means[i] += v * slope if valid else 0.0
-                variances[i] = narrowed if valid else v
-                by_means[i] = by_variances[i] = 0
-        return edition
-
-    return absorb
-
-
-absorb = _cached_entry()
+        backward(table, weights, tape, total)
+        for i in range(len(means)):
+            v, slope = variances[i], by_means[i]
+            narrowed = v - v * v * (slope * slope - 2 * by_variances[i])
+            valid = narrowed > 1e-100  # the paper undoes any other update
+            means[i] += v * slope if valid else 0.0
+            variances[i] = narrowed if valid else v
+            by_means[i] = by_variances[i] = 0
 
 
 @cached(error_model="numpy")

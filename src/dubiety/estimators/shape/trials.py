@@ -15,9 +15,9 @@ from dubiety.model.distributions import mixture
 from dubiety.model.likelihoods import Likelihood, NegativeBinomial
 from dubiety.model.likelihoods.mixture import FIRST_TAIL, Mixture
 
-# Nats for each parameter: twice what it gains by chance in a mixture, and more on few rows, where
-# the indices are poor and their errors pass for a shape.
-_PENALTY, _FEW_ROWS = 2.0, 200
+# Nats for each parameter: somewhat more than it gains by chance in a mixture, and up to three times
+# that on few rows, where the indices are poor and their errors pass for a shape.
+_PENALTY, _FEW_ROWS = 1.25, 400
 _BULK = 6.0  # the first curve takes no row to lie further out than this
 # Where several humps start: the residuals' quantiles, and their shares.
 _STARTS = (((0.5, 0.12, 0.88), (0.4, 0.3, 0.3)), ((0.5, 0.002, 0.998), (0.9, 0.05, 0.05)))
@@ -121,7 +121,7 @@ class Trials:
             name: tuple((f.new_tensor(getattr(likelihood, name)) + change).tolist())
             for name, change in changes.items()
         }
-        moved = replace(likelihood, **sums)
+        moved = replace(likelihood, tail=float(trial.h[0, -1]), **sums)
         z, smooth = self._latent(likelihood, y)
         residuals = (z - f[0, :, 0] - likelihood.locs[0])[smooth]
         h = torch.cat([0 * trial.h[:, :-1], trial.h[:, -1:]], 1)
@@ -157,7 +157,7 @@ class Trials:
         f, h = (part.double() for part in unpacked(found.x))
         fit = np.nan_to_num(-found.fun * rows - float(likelihood.log_prior(h)), nan=-math.inf)
         return Trial(
-            likelihood, fit, _PENALTY * (1 + min(1, _FEW_ROWS / rows)) * len(values), f, h, y[:0, 0]
+            likelihood, fit, _PENALTY * (1 + min(2, _FEW_ROWS / rows)) * len(values), f, h, y[:0, 0]
         )
 
     def _latent(self, likelihood: Mixture, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,8 @@ class Likelihood(ABC):
     outputs_are_means: ClassVar[bool] = False
     # Whether the outputs are logits, and the targets class numbers.
     has_classes: ClassVar[bool] = False
+    # Whether the outputs describe a shape, and mean nothing to a user one by one.
+    has_shape_outputs: ClassVar[bool] = False
 
     @abstractmethod
     def given(self, f: Tensor, h: Tensor) -> Observation:

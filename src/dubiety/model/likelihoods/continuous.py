@@ -178,15 +178,6 @@ class Continuous(Likelihood):
         )
         return compiled.call(compiled.location_scale, f, y, h, weight, *settings)
 
-    def level_shift(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
-        """The one change ``(H,)`` to every state's noise level that best explains the residuals."""
-        shift = torch.zeros_like(h[:1])
-        rows = len(y) if self.per_output else y.numel()
-        for _ in range(20):
-            slope = self.gradient(f, y, h + shift)[1].mean(0, keepdim=True)
-            self.noise_levels(shift).add_((self.noise_levels(slope) / (2 * rows)).clamp(max=0.5))
-        return shift[0]
-
     def log_prior(self, h: Tensor) -> Tensor:
         c = self.scales
         terms = 0.5 * (c.precision.log() - c.precision * (h - c.mean).square()) - LOG_ROOT_TWO_PI

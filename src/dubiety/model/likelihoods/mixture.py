@@ -20,7 +20,6 @@ from dubiety.runtime.jit import compilable
 # The prior of a change in a log scale is normal, with these standard deviations below and above
 # zero. The first scales are a rough fit's, so too large; and an idle component must not swell.
 _NARROWER, _WIDER = 2.0, 0.5
-_TAIL_MEAN, _TAIL_STD = -1.2, 1.0
 FIRST_TAIL = -1.2  # heavy enough that no row rules the first steps
 _LIGHTEST = 0.02  # a tail that is as good as normal, and that single precision can still divide by
 
@@ -36,12 +35,14 @@ class Mixture(Likelihood):
     """
 
     name = "mixture"
+    has_shape_outputs = True
     transform: Transform
     support: Support
     # What the outputs are added to: for each component, and for the logits each atom too.
     locs: tuple[float, ...] = (0.0,)
     log_scales: tuple[float, ...] = (0.0,)
     logits: tuple[float, ...] = (0.0,)
+    tail: float = -1.7  # the mean of the last hyperparameter's normal prior
     gain: float = 0.5  # on a component's own location
     floor: float = 1e-4  # added to each scale
     swing: float = 2.0  # the most by which an input moves a log scale
@@ -138,13 +139,11 @@ class Mixture(Likelihood):
         even = levels * middle / _NARROWER + levels.clamp(min=0) * (
             middle / _WIDER - middle / _NARROWER
         )
-        return normal_log_prior(even, 0, middle) + normal_log_prior(
-            h[:, -1:], _TAIL_MEAN, _TAIL_STD
-        )
+        return normal_log_prior(even, 0, middle) + normal_log_prior(h[:, -1:], self.tail, 1.0)
 
     def prior_gradient(self, h: Tensor) -> Tensor:
         slopes = (h / -(_NARROWER**2)).minimum(h / -(_WIDER**2))
-        slopes[:, -1] = (_TAIL_MEAN - h[:, -1]) / _TAIL_STD**2
+        slopes[:, -1] = self.tail - h[:, -1]
         return slopes
 
     def noise_levels(self, h: Tensor) -> Tensor:

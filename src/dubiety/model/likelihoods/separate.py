@@ -23,6 +23,7 @@ class Separate(Likelihood):
     """
 
     name = "mixture"
+    has_shape_outputs = True
     parts: tuple[Mixture, ...]
 
     def __repr__(self) -> str:
