@@ -22,6 +22,11 @@ def score(name: str, split: uci.Split, effort: str) -> dict[str, Any]:
     model = BayesianRegressor(effort=effort).fit(split.x, split.y)
     p = model.predict_dist(split.x_test)
     densities, seconds = p.log_prob(y).numpy(), time.process_time() - start
+    if name in (
+        "wine",
+        "naval",
+    ):  # the regressor finds these grids, and scores a cell's probability
+        densities = densities - math.log(GRIDS[name])
     half = GRIDS.get(name, 1.0) / 2
     return {
         "density": densities.mean(),
