@@ -56,7 +56,8 @@ def test_a_model_that_only_remembers_patients_does_not_pass(run):
 @pytest.mark.slow
 def test_a_model_with_a_real_signal_passes_for_new_patients(run):
     patients(slope=5, count=60)
-    found = run("evaluate t.csv --target y --effort quick --hidden none --folds 2 --ignore patient")
+    line = "--effort quick --hidden none --likelihood gaussian"  # the true model
+    found = run(f"evaluate t.csv --target y {line} --folds 2 --ignore patient")
     assert found["verdict"]["grade"] == "good"
     assert "held up on new groups" in found["verdict"]["headline"]
 

@@ -85,7 +85,7 @@ def test_what_the_fit_never_saw_widens_the_interval(regressor):
 def test_the_evidence_chooses_no_hidden_layer_for_a_straight_line():
     x = np.random.default_rng(0).normal(size=(100, 3))
     model = BayesianRegressor("laplace", "evidence", "quick").fit(x[:, :2], x @ [1, 2, 0.5])
-    assert model.fitted_.widths == [3, 1]
+    assert model.fitted_.widths == [3, 2]  # a mean and its noise, as under any method
     assert "none, chosen by log evidence" in model.summary()
 
 

@@ -21,6 +21,7 @@ from dubiety.errors import NumericalError
 from dubiety.inference import starts
 from dubiety.model.joint import Model
 from dubiety.model.priors.base import NormalDensity
+from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.runtime.checkpoints import resuming
 from dubiety.runtime.jit import cached, compilable
 from dubiety.runtime.progress import Advance
@@ -276,7 +277,10 @@ def warm_start(
         plan = replace(plan, steps=-(-plan.steps // 2))
     stages = [first]
     if isinstance(first.prior, NormalDensity):
-        weights = [WEAKEST_PRIOR ** (1 - stage / _STAGES) for stage in range(_STAGES + 1)]
+        # Classes have no noise level to shrink, so on few rows the automatic prior stays weak.
+        weak = model.likelihood.has_classes and isinstance(model.prior, GroupDensity)
+        last = prior_weight(model) if weak else 1.0
+        weights = [last * WEAKEST_PRIOR ** (1 - stage / _STAGES) for stage in range(_STAGES + 1)]
         precisions = (first.prior.precision * weight for weight in weights)
         stages = [replace(first, prior=NormalDensity(precision)) for precision in precisions]
 
