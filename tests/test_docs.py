@@ -1,5 +1,6 @@
 """Each page's Python examples run, in order, in one namespace."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -39,3 +40,21 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_help_lists_every_parameter():
+    modules = [dubiety.likelihoods, dubiety.methods, dubiety.priors]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    public += [
+        dubiety.BayesianRegressor,
+        dubiety.BayesianClassifier,
+        dubiety.Posterior,
+        dubiety.fit,
+    ]
+    unlisted = [
+        f"{thing.__name__}.{name}"
+        for thing in public
+        for name in inspect.signature(thing).parameters
+        if not re.search(rf"^ +(\w+, )*{name}(, \w+)*:", thing.__doc__, re.M)
+    ]
+    assert unlisted == []

@@ -86,6 +86,7 @@ def fit(
             options leave that open.
         checkpoint: A file in which to keep the fit's progress, every `checkpoint_seconds`. The
             same call takes it up again, and gives what an unbroken run would have.
+        checkpoint_seconds: The time between two saves of the checkpoint.
         distributed: Whether the processes of `torch.distributed`, if it has been initialised,
             share this fit. Each of them must then make the call.
 
