@@ -164,12 +164,6 @@ def test_kinds_of_column(column, reading):
     assert reading in Encoder.of(pd.DataFrame({"a": column})).describe()["a"]
 
 
-def test_too_many_categories_are_refused():
-    frame = pd.DataFrame({"postcode": [f"AB{i % 1001}" for i in range(3003)]})
-    with pytest.raises(DubietyError, match="1,001 categories; the limit is 1,000"):
-        brief().fit(frame, np.arange(3003))
-
-
 def test_cross_validation_never_scores_a_fitted_row():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(60, 30)), rng.normal(size=60)

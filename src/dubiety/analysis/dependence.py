@@ -91,16 +91,15 @@ class _Columns:
     def of(cls, frame: pd.DataFrame) -> "_Columns":
         try:
             with warnings.catch_warnings(action="ignore"):  # the fit has said the same
-                encoder = Encoder.of(frame)
-        except DubietyError:  # too many labels for a model, so they may well be ids
+                encoder, values = Encoder.with_values(frame)
+        except DubietyError:  # no model could read it, but its labels may be ids
             names = frame.select_dtypes(exclude=float).columns
             return cls([], {name: _codes(frame[name]) for name in names}, {}, {})
-        values = encoder.values(frame)
         numeric = [column for column in encoder.columns if isinstance(column, Number)]
         dated = [column.name for column in numeric if _is_time(column, values[column.name])]
         # An input with this many labels more likely names the rows' subjects than their kinds.
         many = max(_LEAST_ID_LEVELS, math.sqrt(len(frame)) / 2)
-        ids = [c.name for c in encoder.columns if isinstance(c, Category) and c.width >= many]
+        ids = [c.name for c in encoder.columns if isinstance(c, Category) and len(c.levels) >= many]
         return cls(
             [Dependence("time", values[name], [name]) for name in dated],
             {name: _codes(frame[name]) for name in (*encoder.left_out, *ids)},

@@ -63,15 +63,16 @@ def effect(
     reading, read = next(c for c in encoder.columns if c.name == name), encoder.values(frame)
     values = read[name]
     if isinstance(reading, Category):
-        counts = np.bincount(values[values >= 0], minlength=reading.width)
+        counts = np.bincount(values[values >= 0], minlength=len(reading.levels))
         grid = np.sort(np.argsort(-counts, kind="stable")[:_LEVELS])
         points = np.array(reading.levels)[grid]
     else:
         points = grid = _grid(reading, values[~np.isnan(values)])
     background = _typical(model, encoder.encode(frame, read), sample_weight)
     inputs, span = np.tile(background, (len(grid), 1)), encoder.spans[name]
-    inputs[:, span] = 0
-    reading.encode(grid.repeat(len(background)), inputs[:, span])
+    first = np.zeros(len(grid), int)
+    varied = {other: own[first] for other, own in read.items()} | {name: grid}
+    inputs[:, span] = encoder.encode(frame.iloc[first], varied)[:, span].repeat(len(background), 0)
     curves = model.sample_encoded(inputs, 3 * _DRAWS).unflatten(1, (len(grid), -1)).mean(2)
     lower, upper = curves.quantile(torch.tensor([1 - level, 1 + level]).to(curves) / 2, 0)
     return Effect(reading, points, curves.mean(0).numpy(), lower.numpy(), upper.numpy())

@@ -69,6 +69,8 @@ TAGS = {
     "table.knotted": "tables.knots:Knotted",
     "table.notation": "tables.notation:Notation",
     "table.number": "tables.columns:Number",
+    "table.pooled": "tables.columns:Pooled",
+    "table.ramped": "tables.knots:Ramped",
     "table.tolerance": "tables.novelty:Tolerance",
     "units": "model.standardisation:Units",
     "units.affine": "model.standardisation:Affine",

@@ -17,6 +17,7 @@ BLANKS = frozenset(
 )
 GAPS = BLANKS | {"none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "missing"}
 TRUTHS = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
+_BITS = {"1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0}
 MAGNITUDES = (
     dict.fromkeys(["k", "thousand"], 1e3)
     | dict.fromkeys(["m", "mm", "mn", "mio", "million"], 1e6)
@@ -119,6 +120,11 @@ def number(cell: str) -> Amount:
     finite = {mark: value for mark, value in values.items() if math.isfinite(value)}
     suffix = (match["suffix"] or "") + (f"/{match['rate']}" if match["rate"] else "")
     return Amount(finite, match["money"] or match["late_money"] or "", suffix)
+
+
+def truth(cell: str) -> float | None:
+    """1 for a yes and 0 for a no, in words or digits."""
+    return TRUTHS.get(cell.casefold(), _BITS.get(cell))
 
 
 def days(cell: str, last_year: int = LAST_YEAR) -> dict[str, float]:

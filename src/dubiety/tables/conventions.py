@@ -1,7 +1,7 @@
 """Whole columns as values. An option, the model or other cells settle what a cell leaves open."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
@@ -76,18 +76,20 @@ class Spelling:
             codes, found = pd.factorize(column, use_na_sentinel=True)
         except (TypeError, pa.ArrowException):  # lists and other cells that cannot be hashed
             codes, found = pd.factorize(column.astype(object).map(str, na_action="ignore"))
+        texts = self.blanked(map(cells.text, found.tolist()), blanks)
+        return codes, [*texts, ""]  # a missing cell's code is -1
+
+    def blanked(self, texts: Iterable[str], blanks: frozenset[str]) -> list[str]:
+        """`texts`, with ``""`` for the `blanks` that are not kept and for the missing codes."""
         gaps = blanks - {cells.text(value).casefold() for value in self.options.keep}
         gaps |= {cells.text(code).casefold() for code in self.options.missing}
-        texts = ["" if t.casefold() in gaps else t for t in map(cells.text, found.tolist())]
-        return codes, [*texts, ""]  # a missing cell's code is -1
+        return ["" if text.casefold() in gaps else text for text in texts]
 
     def labels(self, column: pd.Series, blanks: frozenset[str] = cells.BLANKS) -> np.ndarray:
         """Cells as labels, each in its commonest spelling; `None` for a missing one."""
         codes, texts = self.distinct(column, blanks)
-        order = np.bincount(codes % len(texts), minlength=len(texts)).argsort(kind="stable")
-        keys = list(map(labels.identity, texts))
-        spelled = {keys[i]: texts[i] or None for i in order}
-        return np.array([spelled[key] for key in keys], object)[codes]
+        found = labels.commonest(texts, np.bincount(codes % len(texts), minlength=len(texts)))
+        return np.array([label or None for label in found], object)[codes]
 
     def learn(self, column: pd.Series, type_: str) -> tuple[np.ndarray, Notation]:
         """A training column of this type as floats, with NaN for a gap, and how it is written."""
@@ -111,8 +113,7 @@ class Spelling:
         if notation.type == "date":
             return self._days(column, notation)
         if notation.type == "boolean":
-            meanings = cells.TRUTHS | {"1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0}
-            return self._each(column, lambda text: meanings.get(text.casefold()), "yes or no")
+            return self._each(column, cells.truth, "yes or no")
         if notation.type == "time":
             return self._each(column, _time_or_duration, "times of day")
         if column.dtype.kind == "m":
@@ -393,8 +394,12 @@ def numbers_in(texts: Sequence[str]) -> list[float]:
 
 def is_among(values: np.ndarray, codes: list[float]) -> np.ndarray:
     """Which values are one of `codes`, even if they have been through float32."""
-    with np.errstate(over="ignore"):
-        return np.isin(values, [*codes, *np.array(codes, np.float32).tolist()])
+    found = np.zeros(np.shape(values), bool)
+    if codes:
+        with np.errstate(over="ignore"):
+            for code in {*codes, *np.array(codes, np.float32).tolist()}:
+                found |= values == np.float64(code)
+    return found
 
 
 def _time_or_duration(text: str) -> float | None:

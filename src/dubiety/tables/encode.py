@@ -1,26 +1,31 @@
 """A frame as it comes, to a matrix of numbers."""
 
+import operator
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from dubiety.errors import InputError
 from dubiety.runtime import budget
 from dubiety.tables import cells
-from dubiety.tables.columns import Category, Constant, Number, learn
+from dubiety.tables.columns import Category, Constant, Number
 from dubiety.tables.conventions import Spelling
+from dubiety.tables.inputs import Inputs
+from dubiety.tables.learn import learn
 from dubiety.tables.novelty import Cloud, Fingerprint, Tolerance
+from dubiety.tables.parse import Parser, Values, listed
 from dubiety.tables.read import MAX_COLUMNS
 from dubiety.tables.table import Options, TableWarning
 
 MAX_INPUTS = 50_000
-_MOST_NAMED, _MOST_REASONS = 20, 5
-Values = dict[str, np.ndarray]
+_MOST_REASONS = 5
 
 
 @dataclass
@@ -41,17 +46,20 @@ class Encoder:
     fingerprint: Fingerprint | None = None
     constants: list[Constant] = field(default_factory=list)
     tolerance: Tolerance = field(default_factory=Tolerance)
+    _prepared: "_Prepared | None" = field(default=None, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> "Encoder":
         """How to read the columns of `frame`. `remember` then learns what its rows are like."""
+        return cls.with_values(frame)[0]
+
+    @classmethod
+    def with_values(cls, frame: pd.DataFrame) -> tuple["Encoder", Values]:
+        """As `of`, with the columns' values. They hold when a column is replaced by a subclass."""
         if frame.shape[1] > MAX_COLUMNS:
             raise InputError(f"There are {frame.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
         spelling = Spelling.of(frame)
-        types = _declared(spelling.options, frame.columns)
-        found = {
-            str(name): learn(column, spelling, types.get(name)) for name, column in frame.items()
-        }
+        found, values = learn(frame, spelling, _declared(spelling.options, frame.columns.tolist()))
         encoder = cls([], {}, spelling.learned(), spelling.options.origin)
         for name, reading in found.items():
             if isinstance(reading, Constant):
@@ -61,18 +69,13 @@ class Encoder:
                 encoder.left_out[name] = reading
             else:
                 encoder.columns.append(reading)
-        if encoder.width > MAX_INPUTS:
-            raise InputError(
-                f"The columns and their categories make {encoder.width:,} inputs; the limit is "
-                f"{MAX_INPUTS:,}. Leave some columns out."
-            )
         for remark in () if encoder.origin else encoder.remarks():
             warnings.warn(remark, TableWarning, stacklevel=3)
-        return encoder
+        return encoder, values
 
-    def remember(self, frame: pd.DataFrame) -> np.ndarray:
+    def remember(self, frame: pd.DataFrame, values: Values | None = None) -> np.ndarray:
         """Encode the training rows, and keep what tells later rows from them."""
-        values = self.values(frame)
+        values = self.values(frame) if values is None else values
         matrix = self.encode(frame, values)
         self.tolerance = Tolerance.of(self.columns, values)
         self.cloud = Cloud.of(matrix, list(self.numbers.values()))
@@ -87,7 +90,12 @@ class Encoder:
 
     @property
     def width(self) -> int:
-        return sum(column.width for column in self.columns) + 1
+        return self._current().width
+
+    @property
+    def inputs(self) -> Inputs:
+        """The module that turns the values into the network's inputs."""
+        return self._current().inputs
 
     @property
     def spans(self) -> dict[str, slice]:
@@ -103,21 +111,29 @@ class Encoder:
         For each of the `constants` that the frame has, whether it has changed.
         """
         spelling = spelling or Spelling.of(frame, self.spelling)
-        others = [name for name in self.left_out if name in frame.columns]
-        readings = [*self.columns, *self.constants]
-        names = cells.match([*(c.name for c in readings), *others], frame.columns)
-        if absent := [c.name for c in self.columns if c.name not in names]:
-            raise InputError(f"The table lacks columns that the model needs: {_listed(absent)}.")
-        return {c.name: c.read(frame[names[c.name]], spelling) for c in readings if c.name in names}
+        return self._current().parser.values(frame, spelling, constants=True)
 
     def encode(self, frame: pd.DataFrame, values: Values | None = None) -> np.ndarray:
-        size = 4 * len(frame) * self.width
-        budget.require(size, "The encoded table", "Use fewer rows at a time.")
-        values = self.values(frame) if values is None else values
-        matrix = np.zeros((len(frame), self.width), np.float32)
-        for column, span in zip(self.columns, self.spans.values(), strict=True):
-            matrix[:, -1] += column.encode(values[column.name], matrix[:, span])
-        matrix[:, -1] = np.sqrt(matrix[:, -1])
+        """The network's inputs, in float32. With `values`, only the frame's length is used."""
+        prepared, rows = self._current(), len(frame)
+        module, parser = prepared.inputs, prepared.parser
+        budget.require(4 * rows * module.width, "The encoded table", "Use fewer rows at a time.")
+        if values is None:
+            values = parser.values(frame, Spelling.of(frame, self.spelling))
+        numbers = [values[column.name] for column in parser.numbers]
+        labels = [values[name] for name in parser.lookups]
+        raw = _side_by_side(numbers, rows, np.float64), _side_by_side(labels, rows, np.int64)
+
+        def encoded(span: slice) -> np.ndarray:
+            parts = [torch.from_numpy(np.ascontiguousarray(part[span])) for part in raw]
+            return module.forward(*parts).numpy()
+
+        size = budget.BLOCK_BYTES // (16 * module.width)
+        if rows <= size:
+            return encoded(slice(None))
+        matrix = np.empty((rows, module.width), np.float32)
+        for span in budget.spans(rows, size):
+            matrix[span] = encoded(span)
         return matrix
 
     def unusual(self, frame: pd.DataFrame, values: Values | None = None) -> np.ndarray:
@@ -159,13 +175,43 @@ class Encoder:
             for code in column.codes if isinstance(column, Number) else ():
                 codes.setdefault(cells.text(code), []).append(column.name)
         return [
-            *(f"Left out {_listed(names)}: {why}." for why, names in reasons.items()),
+            *(f"Left out {listed(names)}: {why}." for why, names in reasons.items()),
             *(
-                f"Read {code} as a missing value in {_listed(names)}, where it recurs far from the "
+                f"Read {code} as a missing value in {listed(names)}, where it recurs far from the "
                 f"rest. To fit it as a value: --keep {code}, or as_table(X, keep=[{code}])."
                 for code, names in codes.items()
             ),
         ]
+
+    def _current(self) -> "_Prepared":
+        """What is worked out once from the columns, and again if any of them is replaced."""
+        prepared = self._prepared
+        if prepared is None or not prepared.is_for(self.columns):
+            parser = Parser(self.columns, self.constants, list(self.left_out))
+            self._prepared = prepared = _Prepared(list(self.columns), parser)
+        return prepared
+
+
+class _Prepared:
+    def __init__(self, columns: list[Number | Category], parser: Parser) -> None:
+        self.columns, self.parser = columns, parser
+        self.width = sum(column.width for column in columns) + 1
+
+    def is_for(self, columns: list[Number | Category]) -> bool:
+        return len(columns) == len(self.columns) and all(map(operator.is_, columns, self.columns))
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        if self.width > MAX_INPUTS:
+            raise InputError(
+                f"The columns and their categories make {self.width:,} inputs; the limit is "
+                f"{MAX_INPUTS:,}. Leave some columns out."
+            )
+        return Inputs(self.columns)
+
+
+def _side_by_side(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
+    return np.array(columns, dtype).reshape(len(columns), rows).T
 
 
 def _declared(options: Options, names: Iterable[str]) -> dict[str, str]:
@@ -174,10 +220,3 @@ def _declared(options: Options, names: Iterable[str]) -> dict[str, str]:
     if both := set(numbers.values()) & set(labels.values()):
         raise InputError(f"Column {min(both)!r} cannot be both a number and a category.")
     return dict.fromkeys(numbers.values(), "number") | dict.fromkeys(labels.values(), "category")
-
-
-def _listed(names: list[str]) -> str:
-    listed = ", ".join(map(repr, names[:_MOST_NAMED]))
-    return (
-        listed if len(names) <= _MOST_NAMED else f"{listed} and {len(names) - _MOST_NAMED:,} more"
-    )

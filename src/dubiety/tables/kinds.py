@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from dubiety.tables.conventions import (
 )
 from dubiety.tables.notation import Notation, magnitudes_of
 
+_WORD, _HUMP = re.compile(r"[^\W_]+"), re.compile(r"(?<=[a-z])(?=[A-Z])")
 # These are matched against a name in lower case, with single spaces between its words.
 _ID_NAME = re.compile(
     r"\b(id|pid|uid|uuid|sku|zip|fips|plz|(zip|post|postal) ?code)\b(?! (size|count|length))"
@@ -27,7 +28,12 @@ _ID_NAME = re.compile(
 _COUNTER_NAME = re.compile(r"\bid\b|^unnamed|^(index|idx|order|row|key|no|nr|)$")
 _DATE_NAME = re.compile(r"^(date|datum|fecha)\b|(?<!\bto )\b(date|datetime|timestamp)$")
 _CODE_NAME = re.compile(r"(?<!\bof )\bcode$")
+_ANY_NAME = re.compile(
+    "|".join(p.pattern for p in (_ID_NAME, _COUNTER_NAME, _DATE_NAME, _CODE_NAME))
+)
 _UNIT_IN_NAME = re.compile(r"[(\[].+[)\]]|[\W_](mm|cm|m|in|inch|[uµμn]m|mg|g|kg|ma|pct)$|%", re.I)
+# Codes for a missing value are looked for only beside so many other distinct values.
+LEAST_UNCODED = 4
 # -99.99, 9998, -999.25, 888, -200, 32767
 _CODE = re.compile(
     r"-9|-?(9\.?){2,}[78]?|-?99*[78]|-999\.25|-?([78])\2+|-[1-9]\d*00|-?3276[78]|65535"
@@ -66,18 +72,23 @@ def type_of(column: pd.Series, spelling: Spelling) -> str:
     return "time" if times > most else "category"
 
 
-def role_of_numbers(column: pd.Series, values: np.ndarray, most_labels: int) -> str:
+def has_telling_name(name: str) -> bool:
+    """Whether true numbers under this name may be other than quantities."""
+    return bool(_ANY_NAME.search(_words(name)))
+
+
+def role_of_numbers(column: pd.Series, values: np.ndarray) -> str:
     """``"quantity"``, ``"label"``, ``"id"`` or ``"date"``, which numbers alone cannot tell."""
     known = values[~np.isnan(values)]
     name = str(column.name)
-    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    words = _words(name)
     # A spreadsheet's serial numbers, from 1970 to 2069.
     if _DATE_NAME.search(words) and (np.abs(known + SERIAL_ZERO - 18262) <= 18262).all():
         return "date"
     if (known != known.round()).any():
         return "quantity"
     distinct = len(np.unique(known))
-    repeated = distinct <= min(max(5, len(known) / 3), most_labels)
+    repeated = distinct <= max(5, len(known) / 3)
     if _ID_NAME.search(words) and not _UNIT_IN_NAME.search(name):
         return "label" if repeated else "id"
     own = distinct > max(5, 0.9 * len(known))  # a few rows may have been copied
@@ -92,12 +103,12 @@ def role_of_numbers(column: pd.Series, values: np.ndarray, most_labels: int) -> 
 def missing_codes(values: np.ndarray, spelling: Spelling) -> list[float]:
     """Extremes such as -99.99 or 9999 that recur, far from all the other values."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    if counts[:3].sum() < 5 and counts[-3:].sum() < 5:
+    if (counts[:3].sum() < 5 and counts[-3:].sum() < 5) or not _has_outer_gap(distinct):
         return []
     usable = ~is_among(distinct, numbers_in(spelling.options.keep))
     for low, high in sorted(product(range(4), repeat=2), key=sum, reverse=True)[:-1]:
         stop = len(distinct) - high
-        if stop - low < 4:
+        if stop - low < LEAST_UNCODED:
             continue
         rest, ends = distinct[low:stop], (np.arange(low), np.arange(stop, len(distinct)))
         if all(
@@ -116,6 +127,17 @@ def is_id_or_prose(counts: Counter[str]) -> bool:
     return bool(words >= 4 and sum(n == 1 for n in counts.values()) >= max(3, len(counts) / 3))
 
 
+def _words(name: str) -> str:
+    return " ".join(_WORD.findall(_HUMP.sub(" ", name).lower()))
+
+
+def _has_outer_gap(distinct: np.ndarray) -> bool:
+    """What any codes imply: a gap near an end that exceeds the middle, or a few negative values."""
+    low, high = (distinct[:4] / 2).tolist(), (distinct[-4:] / 2).tolist()
+    gaps = (b - a for end in (low, high) for a, b in pairwise(end))
+    return bool(low[0] < 0 <= low[-1] or max(gaps, default=0) > high[0] - low[-1])
+
+
 def _are_codes(codes: np.ndarray, counts: np.ndarray, rest: np.ndarray) -> bool:
     """Whether `codes`, all on one side of the sorted `rest`, stand for something else."""
     if counts.max() < 3:
@@ -123,11 +145,12 @@ def _are_codes(codes: np.ndarray, counts: np.ndarray, rest: np.ndarray) -> bool:
     # Halves, so that no difference overflows.
     gap = max(rest[0] / 2 - codes[-1] / 2, codes[0] / 2 - rest[-1] / 2)
     spread = rest[-1] / 2 - rest[0] / 2
-    if not all(_CODE.fullmatch(cells.text(_shortest(code))) for code in codes.tolist()):
-        repeated = counts.min() >= 3 and codes.all() and len(rest) >= 20
-        return bool(repeated and gap / 20 > spread)
     impossible = codes[-1] < 0 <= rest[0] and gap / 5 > spread / len(rest)
-    return bool(impossible or gap / (1 if codes[-1] < 0 else 2) > spread)
+    if not (impossible or gap / (1 if codes[-1] < 0 else 2) > spread):
+        return False
+    if all(_CODE.fullmatch(cells.text(_shortest(code))) for code in codes.tolist()):
+        return True
+    return bool(counts.min() >= 3 and codes.all() and len(rest) >= 20 and gap / 20 > spread)
 
 
 def _shortest(value: float) -> float:

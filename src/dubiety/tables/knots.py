@@ -5,7 +5,34 @@ from itertools import accumulate
 
 import numpy as np
 
+from dubiety.errors import InputError
 from dubiety.tables.columns import Number
+
+
+@dataclass(frozen=True)
+class Ramped(Number):
+    """A `Number`, followed by an input that rises from 0 to 1 over each interval between `knots`.
+
+    A missing value counts as the centre (Gorishniy et al. 2022, "piecewise linear encoding").
+    """
+
+    knots: list[float] = field(default_factory=list)  # in standardised units
+
+    def __post_init__(self) -> None:
+        if not (np.diff(self.knots).astype(np.float32) > 0).all():
+            raise InputError(f"The knots of column {self.name!r} must be distinct and sorted.")
+
+    @property
+    def width(self) -> int:
+        return super().width + len(self.knots[1:])
+
+    @property
+    def span(self) -> slice:
+        """The ramps' place among the column's inputs."""
+        return slice(super().width, self.width)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, with {len(self.knots)} knots"
 
 
 @dataclass(frozen=True)
@@ -35,16 +62,6 @@ class Knotted(Number):
         """Each grid's place among the column's inputs."""
         starts = accumulate(map(len, self.grids), initial=super().width)
         return [slice(at, at + len(grid)) for at, grid in zip(starts, self.grids, strict=False)]
-
-    def encode(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
-        unseen = super().encode(values, out[:, : super().width])
-        rows = np.flatnonzero(~np.isnan(values))
-        for grid, span in zip(self.grids, self.spans, strict=True):
-            place = np.interp(out[rows, 0], grid, np.arange(len(grid)))
-            left = np.minimum(place.astype(int), len(grid) - 2)
-            out[rows, span.start + left] = 1 - (place - left)
-            out[rows, span.start + left + 1] = place - left
-        return unseen
 
     def __str__(self) -> str:
         return f"{super().__str__()}, with {sum(map(len, self.grids))} knots"

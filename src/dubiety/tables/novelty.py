@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from scipy import linalg
 
+from dubiety.runtime import budget
 from dubiety.tables.columns import Category, Number
 
 _MOST_INPUTS, _MOST_ROWS, _SKETCH = 300, 20_000, 256
@@ -30,18 +31,18 @@ class Tolerance:
         rows = len(values[columns[0].name])
         margins, unseen = np.zeros(rows), np.zeros(rows, int)
         for column in columns:
-            own = values[column.name]
-            unseen += column.alone(own)
-            for signed in (own / 2, own / -2) if isinstance(column, Number) else ():
-                top = np.nanargmax(signed)
-                others = np.delete(signed, top)
-                if np.isnan(others).all():
-                    break
-                low, high = np.nanmin(others), np.nanmax(others)
-                if low < high:
-                    margins[top] = max(margins[top], (signed[top] - high) / (high - low))
-                elif signed[top] > high:  # but for this row, the column is constant
-                    unseen[top] += 1
+            if isinstance(column, Category):
+                unseen += column.alone(values[column.name])
+        numbers = [values[column.name] for column in columns if isinstance(column, Number)]
+        for span in budget.spans(len(numbers), budget.BLOCK_BYTES // (8 * rows)):
+            halves = np.array(numbers[span]) / 2
+            missing = np.isnan(halves)
+            unseen += missing[missing.sum(1) == 1].sum(0)
+            for signed in (halves, -halves):
+                top, excess, span_of_others = _records(signed, missing)
+                varied, constant = span_of_others > 0, span_of_others == 0
+                np.maximum.at(margins, top[varied], excess[varied] / span_of_others[varied])
+                np.add.at(unseen, top[constant & (excess > 0)], 1)
         margin = max(cls.margin, float(np.quantile(margins, 0.98, method="lower")))
         # Where few rows hold something of their own, one such thing is worth a mention.
         common = (unseen > 0).mean() > 0.1
@@ -100,6 +101,15 @@ class Fingerprint:
         if hashes.sum() == self.whole:
             return 1.0
         return min(1.0, np.isin(self.sketch, hashes).sum() * self.rows_each / len(matrix))
+
+
+def _records(columns: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each column, the row of its largest value, its lead over the rest, and their range."""
+    each, others = np.arange(len(columns)), columns.copy()
+    top = np.where(missing, -np.inf, columns).argmax(1)
+    others[each, top] = np.nan
+    low, high = np.fmin.reduce(others, 1), np.fmax.reduce(others, 1)
+    return top, columns[each, top] - high, high - low
 
 
 def _hashes(matrix: np.ndarray) -> np.ndarray:
