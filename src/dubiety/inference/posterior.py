@@ -90,7 +90,7 @@ class Posterior(ABC):
         def make(rows: slice) -> Observation:
             f, h = self._draws_at(data.take(x, rows))
             h = calibration.hyperparameters(predictor.likelihood, h)
-            return predictor.given(calibration.outputs(f), h)
+            return predictor.deferred(calibration.outputs(f), h)
 
         row_bytes = 8 * draws * math.prod(network.output_shape)
         return Blocks(make, data.count(x), row_bytes, network.rows_forward)

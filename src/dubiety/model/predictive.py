@@ -73,7 +73,7 @@ class Predictive:
 
     def through(self, change: Callable[[Any], Observation]) -> "Predictive":
         """This prediction, with `change` applied to its components."""
-        return self._changed(lambda family, _: change(family))
+        return self._changed(lambda family, _: change(family.plain))
 
     def exposed(self, exposure: Tensor) -> "Predictive":
         """This prediction for one unit of exposure, at each row's own `exposure` ``(N,)``."""
@@ -135,7 +135,7 @@ class Predictive:
             raise InputError(f"Quantile levels must lie strictly between 0 and 1; got {q}.")
 
         def solve(family: Numeric, _: slice) -> Tensor:
-            return torch.stack([family.quantile(v) for v in levels.flatten().tolist()], 1)
+            return family.quantiles(levels.flatten().tolist()).movedim(0, 1)
 
         found = self.map("quantile", solve, classes=False).to(self.dtype)
         return found.movedim(1, 0).reshape(*levels.shape, *self.shape)
@@ -251,9 +251,8 @@ class Predictive:
     @cached_property
     def _moments(self) -> Tensor:
         """The mean and the two variances ``(3, N, O)``, from one pass over the blocks."""
-        return self.map("The mean or variance", lambda f, _: torch.stack(f.moments(), 1)).movedim(
-            1, 0
-        )
+        found = self.map("The mean or variance", lambda f, _: f.moments().movedim(0, 1))
+        return found.movedim(1, 0)
 
     def _from_moments(self, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
         self._require_kind(name, classes=False)

@@ -1,6 +1,7 @@
 """From raw inputs to distributions of targets."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from dubiety import data as rows
 from dubiety.data import Data, Inputs
 from dubiety.errors import InputError, NumericalError
+from dubiety.model.distributions.compiled import deferred
 from dubiety.model.distributions.observation import Observation
 from dubiety.model.likelihoods import Likelihood
 from dubiety.model.standardisation import Units
@@ -55,7 +57,15 @@ class Predictor:
     def given(self, f: Tensor, h: Tensor) -> Observation:
         """The targets' distribution in the user's units, in float64."""
         self.require_finite(f)
-        return self.outward(self.likelihood.given(f.double(), h.double()))
+        return self._family(h, f)
+
+    def deferred(self, f: Tensor, h: Tensor) -> Observation:
+        """As `given`, with compiled moments and quantiles where the likelihood has them."""
+        self.require_finite(f)
+        build = partial(self._family, h)
+        if self.likelihood.is_built_in and deferred.applies(f, h):
+            return self.likelihood.deferred(f, h, build, self.units.targets) or build(f)
+        return build(f)
 
     def require_finite(self, f: Tensor) -> None:
         if not f.sum().isfinite() and not f.isfinite().all():  # the sum is quicker
@@ -69,3 +79,6 @@ class Predictor:
         if self.units.targets:
             return family.affine(self.units.targets.shift, self.units.targets.scale)
         return family
+
+    def _family(self, h: Tensor, f: Tensor) -> Observation:
+        return self.outward(self.likelihood.given(f.double(), h.double()))

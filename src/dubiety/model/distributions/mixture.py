@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from dubiety.model.distributions import pooling
@@ -19,7 +20,10 @@ NARROW = 0.03
 # The columns of an encoded target. One more for each atom says whether the row may be that atom.
 LOW, HIGH, LOG_WIDTH, CONSTANT, OTHERWISE, ATOMS = range(6)
 # Moments count so many cells exactly, for a row whose spread is below as many steps.
-_WINDOW = 16
+WINDOW = 16
+# The trapezoid rule that moments take in the normal deviate.
+DEVIATES = np.linspace(-6, 6, 33)
+WEIGHTS = special.softmax(-0.5 * DEVIATES**2)
 
 
 def encode(
@@ -59,7 +63,7 @@ class Components:
     weight: Tensor
     tail: Tensor
 
-    def at(self, deviate: Tensor) -> Tensor:
+    def at(self, deviate: Tensor | float) -> Tensor:
         return self.loc.addcmul(self.scale, (self.tail * deviate).sinh() / self.tail)
 
     def deviate(self, z: Tensor) -> Tensor:
@@ -215,8 +219,8 @@ class Mixed(Numeric):
         marks = [
             value for value in (*support.atoms, support.low, support.high) if math.isfinite(value)
         ]
-        special = y.new_tensor(marks)[:, None, None].expand(-1, *y.shape)
-        points = torch.cat([points.flatten(0, 1)[..., None], special, y[None]]).sort(0).values
+        marked = y.new_tensor(marks)[:, None, None].expand(-1, *y.shape)
+        points = torch.cat([points.flatten(0, 1)[..., None], marked, y[None]]).sort(0).values
         quick = parts.single()
         at, before = torch.empty_like(points), torch.empty_like(points)
         for i, point in enumerate(points):
@@ -224,7 +228,7 @@ class Mixed(Numeric):
                 at[i], before[i] = at[i - 1], before[i - 1]
                 continue
             at[i] = before[i] = self._up_to(point, quick)
-            if support.step or (point == special).any():
+            if support.step or (point == marked).any():
                 just = point - 1e-3 * support.step if support.step else point.nextafter(point - 1)
                 before[i] = self._up_to(just, quick)
         return pooling.tabulated_crps(points, at, before, y) * self.multiplier
@@ -267,8 +271,7 @@ class Mixed(Numeric):
         centre = support.nearest(outward(self._typical(parts.loc))).detach()
         window = self._window(centre)
         first, second = torch.zeros_like(parts.loc), torch.zeros_like(parts.loc)
-        deviates = torch.linspace(-6, 6, 33).to(centre)
-        for deviate, weight in zip(deviates, (-0.5 * deviates**2).softmax(0).tolist(), strict=True):
+        for deviate, weight in zip(DEVIATES.tolist(), WEIGHTS.tolist(), strict=True):
             gap = outward(parts.at(deviate)).clamp(support.low, support.high) - centre
             first, second = first.add(gap, alpha=weight), second.addcmul(gap, gap, value=weight)
             if window is not None:
@@ -303,9 +306,9 @@ class Mixed(Numeric):
         if not support.step:
             return None
         low, high = (self.transform.outward(parts.loc + side * parts.scale) for side in (-1, 1))
-        narrow = self._typical(high - low) < 2 * _WINDOW * support.step
-        start = (centre - _WINDOW // 2 * support.step).clamp(min=support.low)
-        end = (start + _WINDOW * support.step).clamp(max=support.high)
+        narrow = self._typical(high - low) < 2 * WINDOW * support.step
+        start = (centre - WINDOW // 2 * support.step).clamp(min=support.low)
+        end = (start + WINDOW * support.step).clamp(max=support.high)
         return ((start - centre) * narrow, (end - centre) * narrow) if narrow.any() else None
 
 

@@ -5,6 +5,7 @@ Parameters have shape ``(S, N, O)``: draws, rows and outputs. `Predictive` mixes
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -47,6 +48,11 @@ class Observation(ABC):
         """The mixture's log density ``(N,)`` of whole rows."""
         joint = self.row_log_prob(y)
         return joint.logsumexp(0) - math.log(len(joint))
+
+    @property
+    def plain(self) -> "Observation":
+        """This distribution with its parameters in torch, if a compiled form stands in for it."""
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -96,12 +102,16 @@ class Numeric(Observation):
     def pooled_density(self, y: Tensor) -> Tensor:
         return self.log_prob(y).exp_().mean(0)
 
-    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mixture's mean, the variance of the function, and the expected one of the noise."""
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """The `quantile` at each of `levels`, along a new first axis."""
+        return torch.stack([self.quantile(q) for q in levels])
+
+    def moments(self) -> Tensor:
+        """The mixture's mean, the function's variance and the noise's, stacked as ``(3, N, O)``."""
         each, latent = self.mean, self.latent_variance
         mean = each.mean(0)
         epistemic = ((each - mean).square() + latent).mean(0)
-        return mean, epistemic, (self.variance - latent).mean(0).clamp(min=0)
+        return torch.stack([mean, epistemic, (self.variance - latent).mean(0).clamp(min=0)])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Several targets, each with a distribution of its own kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,6 +45,12 @@ class Stacked(Numeric):
 
     def quantile(self, q: float) -> Tensor:
         return self._each(lambda part, _: part.quantile(q))
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        return self._each(lambda part, _: part.quantiles(levels))
+
+    def moments(self) -> Tensor:
+        return self._each(lambda part, _: part.moments())
 
     def sample(self, n: int, seed: list[int]) -> Tensor:
         return self._each(lambda part, own: part.sample(n, [*seed, own.stop]))

@@ -12,6 +12,7 @@ from torch import Tensor
 from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, PADDING, Observation
+from dubiety.model.standardisation import Affine
 
 Gradients = tuple[Tensor, Tensor]
 
@@ -37,6 +38,12 @@ class Likelihood(ABC):
     @abstractmethod
     def given(self, f: Tensor, h: Tensor) -> Observation:
         """The distribution of the targets."""
+
+    def deferred(
+        self, f: Tensor, h: Tensor, build: Callable[[Tensor], Observation], units: Affine | None
+    ) -> Observation | None:
+        """Any quicker form of ``build(f)``, which is `given` in the user's `units`."""
+        return None
 
     @property
     def is_built_in(self) -> bool:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numba
 import numpy as np
-from scipy import special
 
 from dubiety.model.distributions import mixture
+from dubiety.model.distributions.compiled import tails
+from dubiety.model.distributions.compiled.tails import MILLS, deviate, mills
 from dubiety.model.distributions.mixture import (
     ATOMS,
     CONSTANT,
@@ -25,43 +26,9 @@ from dubiety.runtime.vectormath import exp, log, tanh
 
 _BLOCK = 256
 _LOOP: Any = {"fastmath": {"contract", "reassoc", "nsz", "arcp"}, "error_model": "numpy"}
-_INLINE: Any = {"fastmath": {"contract"}, "error_model": "numpy", "forceinline": True}
 # What is kept for each component: its log probability of the row, and that one's derivatives.
 _VALUE, _BY_LOC, _BY_LEVEL, _BY_CHANGE, _BY_TAIL = range(5)
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
-
-
-def _mills_series() -> tuple[float, ...]:
-    """Mills' ratio over ``t = 4 / (4 + x)``, as a polynomial in ``2 t - 1``, good to 1e-9."""
-
-    def ratio(u: np.ndarray) -> np.ndarray:
-        t = (u + 1) / 2
-        return math.sqrt(math.pi / 2) * special.erfcx((4 / t - 4) / math.sqrt(2)) / t
-
-    series = np.polynomial.Chebyshev.interpolate(ratio, 12).convert(kind=np.polynomial.Polynomial)
-    return tuple(series.coef[::-1].tolist())
-
-
-_MILLS = _mills_series()
-
-
-@numba.njit(**_INLINE)
-def _mills(x: Any, real: Any) -> Any:
-    """The normal tail beyond ``x >= 0``, over the density there."""
-    t = real(4) / (real(4) + x)
-    u, total = t + t - real(1), real(0)
-    for coefficient in _MILLS:
-        total = total * u + real(coefficient)
-    return total * t
-
-
-@numba.njit(**_INLINE)
-def _deviate(r: Any, tail: Any, real: Any) -> tuple[Any, Any]:
-    """``asinh(tail r) / tail``, and its derivative."""
-    x = abs(tail * r)
-    root = np.sqrt(real(1) + x * x)
-    size = log(x + root) if x > real(0.01) else x - x * x * x * real(1 / 6)
-    return (size if r > 0 else -size) / tail, real(1) / root
 
 
 @numba.njit(**_LOOP)
@@ -71,7 +38,7 @@ def _points(y: Any, loc: Any, precision: Any, tail: Any, out: Any) -> None:
     value, by_loc, by_level, by_tail = out
     for i in range(len(loc)):
         r = (real(0.5) * (low[i] + high[i]) - loc[i]) * precision[i]
-        e, slope = _deviate(r, tail, real)
+        e, slope = deviate(r, tail, real)
         bend = tail * r * slope * slope
         pull = e * slope + tail * bend
         value[i] = (
@@ -90,7 +57,7 @@ def _intervals(y: Any, loc: Any, precision: Any, tail: Any, out: Any) -> None:
         first, last = (low[i] - loc[i]) * precision[i], (high[i] - loc[i]) * precision[i]
         side = real(1) if first + last > 0 else real(-1)  # mirrored into the upper tail
         near, far = min(side * first, side * last), max(side * first, side * last)
-        (a, slope_a), (b, slope_b) = _deviate(near, tail, real), _deviate(far, tail, real)
+        (a, slope_a), (b, slope_b) = deviate(near, tail, real), deviate(far, tail, real)
         peak = max(a, real(0))  # densities are relative to that at the interval's highest point
         at_a = exp(real(0.5) * (peak - a) * (peak + a)) if a > real(-9) else real(0)
         at_b = (
@@ -98,8 +65,8 @@ def _intervals(y: Any, loc: Any, precision: Any, tail: Any, out: Any) -> None:
             if (b - peak) * (b + peak) < real(81)
             else real(0)
         )
-        beyond = _mills(abs(a), real) * at_a
-        mass = (beyond if a > 0 else real(_ROOT_TWO_PI) - beyond) - _mills(b, real) * at_b
+        beyond = mills(abs(a), MILLS, real) * at_a
+        mass = (beyond if a > 0 else real(_ROOT_TWO_PI) - beyond) - mills(b, MILLS, real) * at_b
         mass = max(mass, real(1e-12))
         at_a, at_b = at_a / mass, at_b / mass
         wide = (high[i] - low[i]) * precision[i] >= real(NARROW)
@@ -202,7 +169,7 @@ def _pool(y: Any, start: int, weight: Any, parts: Any, shares: Any, owed: Any, w
 def _collect(part: Any, owed: Any, gain: Any, by_f: Any) -> tuple[float, float]:
     """Pass one component's derivatives on to the outputs, and sum those by its level and tail."""
     shared_loc, shared_change, own_loc, own_change = by_f
-    by_loc, by_change, levels, tails = (
+    by_loc, by_change, levels, by_tails = (
         part[_BY_LOC],
         part[_BY_CHANGE],
         part[_BY_LEVEL],
@@ -217,7 +184,7 @@ def _collect(part: Any, owed: Any, gain: Any, by_f: Any) -> tuple[float, float]:
         shared_change[i] += own_change[i]
     for i in range(len(shared_loc)):
         by_level += owed[i] * levels[i]
-        by_tail += owed[i] * tails[i]
+        by_tail += owed[i] * by_tails[i]
     return float(by_level), float(by_tail)
 
 
@@ -227,7 +194,7 @@ def _add(source: Any, constant: Any, target: Any, rows: int) -> None:
         target[i] = source[i] + constant
 
 
-@jit.cached(calls=[mixture], error_model="numpy")
+@jit.cached(calls=[mixture, tails], error_model="numpy")
 def gradient(
     f: Any,
     y: Any,

@@ -1,17 +1,23 @@
 """Likelihoods of real targets: a location from the network, plus noise."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dubiety.errors import InputError, InputTypeError, require_positive
-from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, LocationScale
+from dubiety.model.distributions.compiled.components import Head
+from dubiety.model.distributions.compiled.deferred import DeferredLocationScale
+from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, LocationScale, Observation
 from dubiety.model.distributions.support import coarse_step
 from dubiety.model.likelihoods import compiled
 from dubiety.model.likelihoods.base import Likelihood
+from dubiety.model.standardisation import Affine
 from dubiety.runtime.jit import compilable
 from dubiety.runtime.storage import UNSAVED
 
@@ -159,6 +165,24 @@ class Continuous(Likelihood):
             if swing := self.scales.swing:
                 log_scale = torch.add(log_scale, (offset / swing).tanh(), alpha=swing)
         return LocationScale(loc, log_scale.exp() + self.scales.floor, self.degrees(h))
+
+    def deferred(
+        self, f: Tensor, h: Tensor, build: Callable[[Tensor], Observation], units: Affine | None
+    ) -> DeferredLocationScale | None:
+        if f.shape[2] != 1 + self.varies:
+            return None
+        levels = h.numpy().astype(float) if self.fixed_scale is None else np.zeros((len(h), 1))
+        df = self.degrees(h.double())
+        degrees = None if df is None else df.numpy().ravel()
+        shift, unit = (units.shift.item(), units.scale.item()) if units else (0.0, 1.0)
+        return DeferredLocationScale(build, f, self._head, levels, degrees, shift, unit)
+
+    @cached_property
+    def _head(self) -> Head:
+        """That of a single target."""
+        scales, zero = self.scales, np.zeros(1)
+        offset = np.array(scales.offset.tolist())
+        return Head(zero, offset, zero, 0.0, scales.floor.item(), float(scales.swing))
 
     def _compiled(
         self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None

@@ -1,20 +1,26 @@
 """The estimators' likelihood for a target that is not one symmetric hump."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.model.distributions import mixture
+from dubiety.model.distributions.compiled.components import Head
+from dubiety.model.distributions.compiled.deferred import DeferredMixed, Scales
 from dubiety.model.distributions.mixture import Components, Mixed
+from dubiety.model.distributions.observation import Observation
 from dubiety.model.distributions.support import Support
 from dubiety.model.distributions.transform import FAR, Transform
 from dubiety.model.likelihoods import compiled, compiled_mixture
 from dubiety.model.likelihoods.base import Likelihood, normal_log_prior
+from dubiety.model.standardisation import Affine
 from dubiety.runtime.jit import compilable
 
 # The prior of a change in a log scale is normal, with these standard deviations below and above
@@ -113,6 +119,17 @@ class Mixture(Likelihood):
             parts, shares[..., count:], self.transform, self.support, self.saturation, self.exposure
         )
 
+    def deferred(
+        self, f: Tensor, h: Tensor, build: Callable[[Tensor], Observation], units: Affine | None
+    ) -> DeferredMixed | None:
+        if units or not self._scales.are_compiled:
+            return None
+        values = h.numpy().astype(float)
+        tail = self.heaviest * special.expit(values[:, -1]) + _LIGHTEST
+        return DeferredMixed(
+            build, f, self._head, values, tail, self._scales, self.saturation, self.exposure
+        )
+
     def log_prob(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
         return self.given(f, h).encoded_log_prob(y.to(f))
 
@@ -151,6 +168,15 @@ class Mixture(Likelihood):
 
     def for_warm_start(self) -> Self:
         return replace(self, swing=0.0)
+
+    @cached_property
+    def _head(self) -> Head:
+        locs, log_scales, logits, numbers = self._settings
+        return Head(locs, log_scales, logits, *numbers[:3].tolist())
+
+    @cached_property
+    def _scales(self) -> Scales:
+        return Scales(self.transform, self.support)
 
     @cached_property
     def _settings(self) -> tuple[np.ndarray, ...]:

@@ -1,7 +1,8 @@
 """Several targets, each with a mixture of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from dubiety.data import Data
 from dubiety.model.distributions.mixture import ATOMS
+from dubiety.model.distributions.observation import Observation
 from dubiety.model.distributions.stacked import Stacked
 from dubiety.model.likelihoods.base import Likelihood
 from dubiety.model.likelihoods.mixture import Mixture
+from dubiety.model.standardisation import Affine
 from dubiety.runtime.jit import compilable
 
 
@@ -56,6 +59,18 @@ class Separate(Likelihood):
     def given(self, f: Tensor, h: Tensor) -> Stacked:
         triples = zip(self.parts, self._outputs(f), self._own(h), strict=True)
         return Stacked(tuple(part.given(f, h) for part, f, h in triples))
+
+    def deferred(
+        self, f: Tensor, h: Tensor, build: Callable[[Tensor], Observation], units: Affine | None
+    ) -> Stacked | None:
+        def given(part: Mixture, h: Tensor, f: Tensor) -> Observation:
+            return part.given(f.double(), h.double())
+
+        parts: Any = tuple(
+            part.deferred(f, h, partial(given, part, h), units)
+            for part, f, h in zip(self.parts, self._outputs(f), self._own(h), strict=True)
+        )
+        return Stacked(parts) if all(parts) else None
 
     def log_prob(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
         return torch.stack([part.log_prob(*own) for part, *own in self._each(f, y, h)]).sum(0)
