@@ -1,5 +1,6 @@
 """A module's inputs: a tensor, or a tuple or mapping of them, rows first."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ def each(function: Callable[..., Tensor], x: Any, *others: Any) -> Inputs:
 
 def count(x: Inputs) -> int:
     """The number of rows."""
-    return len(parts(x)[0])
+    return parts(x)[0].shape[0]
 
 
 def take(x: Inputs, rows: slice | Tensor) -> Inputs:
@@ -75,7 +76,7 @@ def checked(value: Any, name: str, first: int = 0) -> Tensor:
     tensor = as_tensor(value, name)
     if tensor.ndim == 0 or len(tensor) == 0:
         raise InputError(f"{name} has no rows.")
-    if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quicker
+    if not math.isfinite(tensor.sum().item()) and not tensor.isfinite().all():  # a sum is quicker
         row, *column = (~tensor.isfinite()).nonzero()[0].tolist()
         kind = "NaN (a missing value)" if tensor[(row, *column)].isnan() else "infinity"
         place = f"row {first + row}"

@@ -184,7 +184,7 @@ class BayesianEstimator(BaseEstimator, ABC):
         A model that was fitted with an `exposure` needs one: for each row, or for all of them.
         """
         inputs = self.encode(X)
-        if np.ndim(exposure):
+        if exposure is not None and np.ndim(exposure):
             exposure = as_targets(exposure, X, "exposure")
         return self.predict_encoded(inputs, exposure)
 
@@ -195,7 +195,9 @@ class BayesianEstimator(BaseEstimator, ABC):
             raise InputError("The model was fitted with an exposure, so it needs one to predict.")
         if exposure is not None and not fitted.exposure:
             raise InputError("The model was fitted without an exposure, so it cannot take one.")
-        predictive = self.posterior_.predictive(inputs, torch.float64).to("cpu")
+        predictive = self.posterior_.predictive(inputs, torch.float64)
+        if self.posterior_.predictor.network.device.type != "cpu":
+            predictive = predictive.to("cpu")
         predictive.names = fitted.targets.names
         if exposure is None:
             return predictive

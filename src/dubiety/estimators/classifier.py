@@ -67,9 +67,9 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
 
     def predict_encoded(self, inputs: np.ndarray, exposure: Any = None) -> Predictive:
         """The predictive distribution. Its `log_prob` takes labels, as `fit` did."""
-        predictive = (
-            super().predict_encoded(inputs, exposure).through(lambda f: Choices(f.log_probs))
-        )
+        predictive = super().predict_encoded(inputs, exposure)
+        if not predictive.is_classification:  # ordered levels
+            predictive = predictive.through(lambda f: Choices(f.log_probs))
         predictive.classes, predictive.binary = self.classes_.tolist(), False
         return predictive
 

@@ -70,6 +70,8 @@ def names_of(x: Any) -> list[str] | None:
 def matched(x: Any, names: list[str] | None, columns: int, estimator: str) -> pd.DataFrame:
     """`x` as a frame whose columns are called what they were in a fit of so many `columns`."""
     given, wanted = _as_pandas(x), names or _positional(columns)
+    if len(given) and given.columns.tolist() == names:
+        return given
     frame = as_frame(given)
     if names is not None and _has_names(given):
         return frame

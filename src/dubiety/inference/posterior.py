@@ -114,7 +114,6 @@ class Posterior(ABC):
         predictor = suited.predictor
         # Copied, because a large prediction reads its rows again later.
         blocks = suited._blocks(data.each(torch.clone, inputs))
-        blocks = replace(blocks, make=without_autocast()(blocks.make))
         binary = isinstance(predictor.likelihood, Bernoulli)
         return Predictive(blocks, predictor.target_shape, dtype, binary=binary)
 

@@ -1,9 +1,11 @@
 """The predictive distribution: for each row, a mixture over the posterior's draws."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -59,6 +61,7 @@ class Predictive:
         self._make = None if keep else blocks.make
 
     @classmethod
+    @without_autocast()
     def joined(cls, parts: Sequence["Predictive"]) -> "Predictive":
         """The rows of `parts`, in turn. They may come from different models of the same targets."""
         whole = parts[0]._bare()
@@ -111,7 +114,7 @@ class Predictive:
 
     @cached_property
     def mean(self) -> Tensor:
-        return self._from_moments("mean", lambda m: m[0])
+        return self._from_moments("mean", lambda m: m[0].clone())
 
     @cached_property
     def std(self) -> Tensor:
@@ -130,15 +133,12 @@ class Predictive:
 
     def quantile(self, q: Any) -> Tensor:
         """The mixture's quantile. For a sequence of levels, they make a new first axis."""
-        levels = as_tensor(q, "q").double()
-        if levels.numel() == 0 or not ((levels > 0) & (levels < 1)).all():
+        levels = as_tensor(q, "q")
+        flat = levels.flatten().tolist()
+        if not (flat and all(0 < level < 1 for level in flat)):
             raise InputError(f"Quantile levels must lie strictly between 0 and 1; got {q}.")
-
-        def solve(family: Numeric, _: slice) -> Tensor:
-            return family.quantiles(levels.flatten().tolist()).movedim(0, 1)
-
-        found = self.map("quantile", solve, classes=False).to(self.dtype)
-        return found.movedim(1, 0).reshape(*levels.shape, *self.shape)
+        found = self.map("quantile", lambda f, _: f.quantiles(flat), classes=False, axis=1)
+        return found.to(self.dtype).reshape(*levels.shape, *self.shape)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval, as (lower, upper), that holds a new observation with `level`."""
@@ -192,9 +192,9 @@ class Predictive:
         require_count("n", n)
         require_count("seed", seed, 0)
         budget.require(8 * n * self.shape[0] * self._width, f"{n:,} samples", "Ask for fewer.")
-        found = self.map("sample", lambda f, rows: f.sample(n, [seed, rows.start]).movedim(0, 1))
+        found = self.map("sample", lambda f, rows: f.sample(n, [seed, rows.start]), axis=1)
         dtype = torch.long if self.is_classification else self.dtype
-        return found.movedim(1, 0).reshape(n, *self.shape).to(self._home or self._device, dtype)
+        return found.reshape(n, *self.shape).to(self._home or self._device, dtype)
 
     def by_name(self, y: Any) -> Any:
         """`y` with its columns in the fit's order, if both have names."""
@@ -239,9 +239,8 @@ class Predictive:
     def _bare(self) -> "Predictive":
         """A copy without cached results."""
         bare = copy.copy(self)
-        for name, member in vars(Predictive).items():
-            if isinstance(member, cached_property):
-                vars(bare).pop(name, None)
+        for name in _CACHED.intersection(vars(self)):
+            delattr(bare, name)
         return bare
 
     def _components(self) -> Iterator[tuple[Observation, slice]]:
@@ -249,14 +248,14 @@ class Predictive:
             yield self._make(span) if self._make and i else self._kept[i], span
 
     @cached_property
-    def _moments(self) -> Tensor:
-        """The mean and the two variances ``(3, N, O)``, from one pass over the blocks."""
-        found = self.map("The mean or variance", lambda f, _: f.moments().movedim(0, 1))
-        return found.movedim(1, 0)
+    def _moments(self) -> tuple[Tensor, ...]:
+        """The mean and the two variances, from one pass over the blocks."""
+        found = self.map("The mean or variance", lambda family, _: family.moments(), axis=1)
+        return found.view(3, *self.shape).unbind()
 
-    def _from_moments(self, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def _from_moments(self, name: str, function: Callable[[Any], Tensor]) -> Tensor:
         self._require_kind(name, classes=False)
-        return function(self._moments).reshape(self.shape).to(self.dtype, copy=True)
+        return function(self._moments).to(self.dtype)
 
     def _require_kind(self, name: str, classes: bool | None) -> None:
         if classes not in (None, self.is_classification):
@@ -268,21 +267,32 @@ class Predictive:
 
     @without_autocast()
     def map(
-        self, name: str, function: Callable[[Any, slice], Tensor], classes: bool | None = None
+        self,
+        name: str,
+        function: Callable[[Any, slice], Tensor],
+        classes: bool | None = None,
+        axis: int = 0,
     ) -> Tensor:
-        """Join ``function(components, rows)`` over the blocks. `name` is for messages."""
+        """Join ``function(components, rows)``, whose `axis` is the rows. `name` is for messages."""
         self._require_kind(name, classes)
-        # Filled in place: many small results, left among the large temporaries, fragment the heap.
-        result = torch.empty(0)
-        for family, span in self._components():
-            part = function(family, span)
-            result = result if span.start else part.new_empty(len(self), *part.shape[1:])
-            result[span] = part
-        if result.isnan().any():
+        parts = (function(family, span) for family, span in self._components())
+        result = next(parts)
+        if len(self._spans) > 1:
+            # Filled in place: many small results, left among the temporaries, fragment the heap.
+            first, shape = result, list(result.shape)
+            shape[axis] = len(self)
+            result = first.new_empty(shape)
+            for span, part in zip(self._spans, chain([first], parts), strict=True):
+                result.narrow(axis, span.start, span.stop - span.start).copy_(part)
+        result = result.contiguous()
+        if math.isnan(result.sum().item()) and result.isnan().any():  # the sum is quicker
             raise NumericalError(
                 f"{name} overflowed: some rows lie too far from the training data."
             )
-        return result.to(self._home)
+        return result if self._home is None else result.to(self._home)
+
+
+_CACHED = {name for name, member in vars(Predictive).items() if isinstance(member, cached_property)}
 
 
 def as_labels(y: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """From raw inputs to distributions of targets."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -68,7 +69,7 @@ class Predictor:
         return build(f)
 
     def require_finite(self, f: Tensor) -> None:
-        if not f.sum().isfinite() and not f.isfinite().all():  # the sum is quicker
+        if not math.isfinite(f.sum().item()) and not f.isfinite().all():  # the sum is quicker
             raise NumericalError(
                 "The network's output is not finite for some rows of X. They are too large for "
                 f"{self.network.dtype}, or outside the network's domain."

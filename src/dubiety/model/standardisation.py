@@ -34,9 +34,9 @@ class Affine:
         return cls(shift * size, scale.where(scale > 1e-14, 1) * size)
 
     def inward(self, values: Tensor) -> Tensor:
-        return ((values.reshape(len(values), -1).double() - self.shift) / self.scale).reshape(
-            values.shape
-        )
+        if values.ndim != 2:
+            return self.inward(values.reshape(len(values), -1)).reshape(values.shape)
+        return (values.double() - self.shift).div_(self.scale)
 
 
 @dataclass(frozen=True)

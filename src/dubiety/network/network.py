@@ -195,6 +195,13 @@ class Network:
     def adapted_to(self, x: Inputs) -> "Network":
         """This network for inputs like `x`, such as longer sequences. Other kinds are refused."""
         self.reference.shared_memory.require_unchanged()
+        example = self.example
+        if (
+            isinstance(x, Tensor)
+            and isinstance(example, Tensor)
+            and x.shape[1:] == example.shape[1:]
+        ):
+            return self
         given, known = data.describe(x), data.describe(self.example)
         if given == known:
             return self
@@ -211,7 +218,7 @@ class Network:
 
     def forward(self, weights: Tensor, x: Inputs) -> Tensor:
         """Outputs ``(S, N, O)``."""
-        return self.at(x, len(weights) > 1)(weights)
+        return self.at(x, weights.shape[0] > 1)(weights)
 
     def at(self, x: Inputs, several: bool = True) -> Callable[[Tensor], Tensor]:
         """`forward` for one `x`. If there will be `several` draws, fixed layers run only once."""

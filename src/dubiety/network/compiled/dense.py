@@ -15,6 +15,7 @@ from dubiety.network.compiled import kernel, sparse
 from dubiety.network.compiled.simd import HOST, TILE
 from dubiety.network.layout import Layout
 from dubiety.network.trace import DenseLayer
+from dubiety.runtime import budget
 
 _KINDS = {
     None: kernel.IDENTITY,
@@ -27,6 +28,8 @@ _KINDS = {
 _RECORD_BYTES = 8 << 20
 # Multiply-adds below which waking a second thread costs more than it saves.
 _PARALLEL_WORK = 100_000
+# So few rows do not repay transposing the first layer to skip their zeros.
+_FEW_ROWS = 16
 # Numba's fallback thread pool aborts the process if two threads enter it together.
 _POOL = threading.Lock()
 
@@ -80,9 +83,10 @@ class Dense:
         self._constants[:TILE] = 1
         self._uncompressed = (np.zeros(0, np.int64), np.zeros(0, np.int64), self._zeros(0))
         self._spare: list[_Workspace] = []
+        self._idle: dict[int, _Workspace] = {}  # that of the last `forward`; a thread pops it
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_spare": []}
+        return {**self.__dict__, "_spare": [], "_idle": {}}
 
     def rows_at_once(self, stack: int) -> int:
         """How many rows `vjp` should be given."""
@@ -91,10 +95,17 @@ class Dense:
 
     def forward(self, weights: Tensor, x: Tensor) -> Tensor:
         """Outputs ``(S, N, O)``, keeping nothing."""
-        threads = self._threads(weights, len(x))
-        records, scratch = self._zeros(threads, 1, self._record), self._zeros(1, 1)
-        space = _Workspace((), self._tiles(len(x)), records, scratch, self._tables(threads))
-        return self._outputs_of(weights.contiguous().numpy(), x, threads, space)
+        w, rows = weights.contiguous().numpy(), x.shape[0]
+        threads, space = self._threads(weights, rows), self._idle.pop(0, None)
+        if space is None or space.key != (threads,) or rows > TILE * len(space.tiles):
+            records, scratch = self._zeros(threads, 1, self._record), self._zeros(1, 1)
+            space = _Workspace(
+                (threads,), self._tiles(rows), records, scratch, self._tables(threads)
+            )
+        outputs = self._outputs_of(w, x, threads, space)
+        if space.tiles.nbytes <= budget.BLOCK_BYTES:
+            self._idle[0] = space
+        return outputs
 
     def vjp(self, weights: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Outputs ``(S, N, O)``, and a function, good for one call, that pulls a gradient back."""
@@ -118,11 +129,12 @@ class Dense:
             raise ValueError(f"Weights {w.shape} or inputs {x.shape} do not suit this network.")
         rows = np.ascontiguousarray(x.numpy(force=True), w.dtype)
         space.compressed = self._uncompressed
-        if (break_even := self._inputs // 3 - 12) > 0:  # nonzeros in a row, as measured
+        break_even = self._inputs // 3 - 12  # nonzeros in a row, as measured
+        if break_even > 0 and len(rows) > _FEW_ROWS:
             space.compressed = sparse.compress(rows, break_even * len(rows))
         if not len(space.compressed[0]):
             kernel.pack(rows, space.tiles)
-        outputs = np.empty((len(w), self._outputs, len(x)), w.dtype)
+        outputs = np.empty((len(w), self._outputs, len(rows)), w.dtype)
         self._run(threads, False, w, space, outputs, w)
         return torch.from_numpy(outputs.transpose(0, 2, 1))
 

@@ -138,12 +138,28 @@ def _intrinsic(emit: Callable[..., None], registers: Registers) -> Any:
 
 def _product(e: _Emitter, registers: Registers, *arguments: ir.Value) -> None:
     """``out[j] = finish(bias[j] + sum_k w[j * j_stride + k * k_stride] * x[k])``."""
+    is_narrow = e.builder.icmp_signed("<=", arguments[9], _INDEX(e.lanes))
+    with e.builder.if_else(is_narrow) as (narrow, wide):
+        with narrow:  # the rows fill one vector, as when predicting a single row
+            _product_in_blocks(e, registers, arguments, (8, 3, 1), (1,))
+        with wide:
+            _product_in_blocks(e, registers, arguments, (6, 2, 1), (8, 4, 2))
+
+
+def _product_in_blocks(
+    e: _Emitter,
+    registers: Registers,
+    arguments: tuple[ir.Value, ...],
+    heights: tuple[int, ...],
+    widths: tuple[int, ...],
+) -> None:
+    """Blocks are `heights` units by the first of `widths` vectors that fits."""
     out, w, bias, x, other = map(e.pointer, arguments[:5])
     units, depth, j_stride, k_stride, rows, finish = arguments[5:]
     b = e.builder
-    for j, height in e.blocks(units, (6, 2, 1)):
+    for j, height in e.blocks(units, heights):
         # The block, a row of x and one weight must all stay in registers.
-        fits = (v for v in (8, 4, 2) if (height + 1) * v < registers.number)
+        fits = (v for v in widths if (height + 1) * v < registers.number)
         width = min(next(fits), TILE // e.lanes)
         cells = [(r, v) for r in range(height) for v in range(width)]
         with e.loop(_INDEX(0), rows, width * e.lanes) as row:

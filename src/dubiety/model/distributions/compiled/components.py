@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dubiety.model.distributions.compiled import tails
 from dubiety.runtime.jit import cached
 from dubiety.runtime.vectormath import exp, f32, tanh
 
@@ -19,12 +20,20 @@ class Head(NamedTuple):
     swing: float
 
 
-@cached(fastmath={"contract"}, error_model="numpy")
-def fill(f: Any, levels: Any, head: Any, loc: Any, scale: Any, shares: Any) -> None:
-    """Fill `loc` and `scale` ``(S, K, N)`` and `shares` ``(S, K + A, N)``, for `f` ``(S, O, N)``.
+def of(f: np.ndarray, levels: np.ndarray, head: Head) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The locations and scales ``(S, K, N)`` and shares ``(S, K + A, N)``, for `f` ``(S, O, N)``.
 
     `levels` ``(S, K)`` are added to the log scales.
     """
+    draws, _, rows = f.shape
+    loc, scale = (np.empty((draws, len(head.locs), rows), f32) for _ in range(2))
+    shares = np.empty((draws, len(head.logits), rows), f32)
+    _fill(np.ascontiguousarray(f), levels, head, loc, scale, shares, np.empty((2, rows), f32))
+    return loc, scale, shares
+
+
+@cached(calls=[tails], **tails.LOOP)
+def _fill(f: Any, levels: Any, head: Any, loc: Any, scale: Any, shares: Any, work: Any) -> None:
     count, rows = loc.shape[1], f.shape[2]
     first, several = 2 + shares.shape[1] - count, count > 1
     gain, mine, floor, swing = (
@@ -34,7 +43,7 @@ def fill(f: Any, levels: Any, head: Any, loc: Any, scale: Any, shares: Any) -> N
         f32(head.swing),
     )
     squeeze, change = (f32(1) / swing, 1) if swing else (f32(0), 0)
-    top, total = np.empty(rows, f32), np.empty(rows, f32)
+    top, total = work[0], work[1]
     for s in range(len(f)):
         for k in range(count):
             base, level = f32(head.locs[k]), f32(head.log_scales[k] + levels[s, k])

@@ -93,21 +93,12 @@ class Deferred(Numeric):
         return result
 
     def _parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The arrays of `components.fill`."""
-        f = np.ascontiguousarray(self.f.numpy().transpose(0, 2, 1))
-        loc, scale = np.empty((2, len(f), len(self.head.locs), f.shape[2]), f32)
-        shares = np.empty((len(f), len(self.head.logits), f.shape[2]), f32)
-        components.fill(f, self.levels, self.head, loc, scale, shares)
-        return loc, scale, shares
+        return components.of(self.f.numpy().transpose(0, 2, 1), self.levels, self.head)
 
     def _solved(
         self, levels: Sequence[float], tail: np.ndarray, series: np.ndarray, atoms: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        shape = (len(levels), self.f.shape[1])
-        z, chosen = np.empty(shape), np.empty(shape, np.int64)
-        parts = (*self._parts(), tail.astype(f32), series)
-        quantiles.solve(parts, atoms, np.array(levels, float), z, chosen)
-        return z, chosen
+        return quantiles.solve((*self._parts(), tail.astype(f32), series), atoms, levels)
 
 
 @dataclass(frozen=True)

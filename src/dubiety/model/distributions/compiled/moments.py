@@ -20,11 +20,13 @@ from dubiety.runtime.vectormath import exp, f32
 
 POWERS = (None, 0, 0.25, 0.5, 1)  # those that `_outward` has
 _LOGIT = -1.0
+_SPACING = DEVIATES[1] - DEVIATES[0]
 # Single precision keeps three digits of a spread that is so small a share of the values, and of a
 # noise variance that is so small a share of the epistemic one.
 _FINEST, _QUIETEST = 3e-4, 1e-3
 # The rows of the workspace. The limits of the support and of the window are less the centre.
-_V, _CENTRE, _LOW, _HIGH, _START, _END, _FIRST, _SECOND, _WIDTH, _TOTAL, _SIDE, _Z = range(12)
+# From `_V` on, there is one for each of `DEVIATES`.
+_CENTRE, _LOW, _HIGH, _START, _END, _FIRST, _SECOND, _WIDTH, _TOTAL, _SIDE, _Z, _V = range(12)
 
 
 class Scale(NamedTuple):
@@ -55,28 +57,30 @@ class Scale(NamedTuple):
 
 
 @numba.njit(**LOOP)
-def _outward(loc: Any, scale: Any, stretch: float, m: Any, v: Any) -> None:
-    """Fill `v` from ``z = loc + stretch * scale``."""
-    centre, gain, spread = f32(m.centre), f32(m.scale), f32(m.scale * stretch)
+def _outward(loc: Any, scale: Any, stretches: Any, m: Any, values: Any) -> None:
+    """Fill a row of `values` with v at ``z = loc + stretch * scale``, for each of `stretches`."""
+    centre, gain, rows = f32(m.centre), f32(m.scale), len(loc)
     bend, slope, power, one = f32(m.bend), f32(m.slope), f32(m.power), f32(1)
-    if m.power == 1:
-        for i in range(len(v)):
-            v[i] = loc[i] + spread * scale[i]
-    elif m.power == _LOGIT:
-        for i in range(len(v)):
-            v[i] = one / (one + exp(-(centre + gain * loc[i] + spread * scale[i])))
-    elif m.power == 0:
-        for i in range(len(v)):
-            u = centre + gain * loc[i] + spread * scale[i]
-            held = min(abs(u), bend)
-            v[i] = math.copysign(exp(held) - one + (abs(u) - held) * slope, u)
-    else:
-        for i in range(len(v)):
-            u = centre + gain * loc[i] + spread * scale[i]
-            held = min(abs(u), bend)
-            square = (one + power * held) * (one + power * held)
-            bent = square if power == f32(0.5) else square * square
-            v[i] = math.copysign(bent - one + (abs(u) - held) * slope, u)
+    for node in range(len(stretches)):
+        v, spread = values[node], f32(m.scale * stretches[node])
+        if m.power == 1:
+            for i in range(rows):
+                v[i] = loc[i] + spread * scale[i]
+        elif m.power == _LOGIT:
+            for i in range(rows):
+                v[i] = one / (one + exp(-(centre + gain * loc[i] + spread * scale[i])))
+        elif m.power == 0:
+            for i in range(rows):
+                u = centre + gain * loc[i] + spread * scale[i]
+                held = min(abs(u), bend)
+                v[i] = math.copysign(exp(held) - one + (abs(u) - held) * slope, u)
+        else:
+            for i in range(rows):
+                u = centre + gain * loc[i] + spread * scale[i]
+                held = min(abs(u), bend)
+                square = (one + power * held) * (one + power * held)
+                bent = square if power == f32(0.5) else square * square
+                v[i] = math.copysign(bent - one + (abs(u) - held) * slope, u)
 
 
 @numba.njit(**LOOP)
@@ -92,18 +96,18 @@ def _inward(y: float, m: Any) -> float:
 
 
 @numba.njit(**LOOP)
-def _prepare(parts: Any, m: Any, work: Any, centres: Any) -> bool:
+def _prepare(parts: Any, m: Any, work: Any, stretches: Any, centres: Any) -> bool:
     """Set each row's centre, limits and typical width. True if any has a window of cells to sum.
 
     A row that single precision cannot resolve gets a centre of NaN.
     """
     loc, scale, shares = parts
-    v, other, z, width, total = work[_V], work[_FIRST], work[_Z], work[_WIDTH], work[_TOTAL]
+    v, other, z, width, total = work[_V], work[_V + 1], work[_Z], work[_WIDTH], work[_TOTAL]
+    stretches[0], stretches[1], stretches[2] = 1, -1, 0
     for s in range(len(loc)):
         for k in range(loc.shape[1]):
             own, weight = loc[s, k], shares[s, k]
-            _outward(own, scale[s, k], 1.0, m, v)
-            _outward(own, scale[s, k], -1.0, m, other)
+            _outward(own, scale[s, k], stretches[:2], m, work[_V:])
             for i in range(len(v)):
                 width[i] += weight[i] * (v[i] - other[i])
             for i in range(len(v)):
@@ -111,7 +115,7 @@ def _prepare(parts: Any, m: Any, work: Any, centres: Any) -> bool:
                 total[i] += weight[i]
     for i in range(len(v)):
         z[i], width[i] = z[i] / total[i], width[i] / total[i]
-    _outward(z, z, 0.0, m, v)
+    _outward(z, z, stretches[2:3], m, work[_V:])
     has_window = False
     for i in range(len(v)):
         centre = m.origin + m.unit * v[i]
@@ -134,20 +138,20 @@ def _prepare(parts: Any, m: Any, work: Any, centres: Any) -> bool:
 @numba.njit(**LOOP)
 def _integrate(component: Any, stretches: Any, m: Any, work: Any, sums: Any) -> None:
     """Add a component's first two moments about the centre, less their part within the window."""
-    (loc, scale, weight), v, first, second = component, work[_V], work[_FIRST], work[_SECOND]
+    (loc, scale, weight), first, second = component, work[_FIRST], work[_SECOND]
     centre, low, high, start, end = work[_CENTRE], work[_LOW], work[_HIGH], work[_START], work[_END]
-    for i in range(len(v)):
+    _outward(loc, scale, stretches, m, work[_V:])
+    for i in range(len(loc)):
         first[i], second[i] = 0, 0
     for node in range(len(stretches)):
-        _outward(loc, scale, stretches[node], m, v)
-        share = f32(WEIGHTS[node])
+        v, share = work[_V + node], f32(WEIGHTS[node])
         for i in range(len(v)):
             gap = min(max(v[i] - centre[i], low[i]), high[i])
             within = min(max(gap, start[i]), end[i])
             outside = share * (gap - within)
             first[i] += outside
             second[i] += outside * (gap + within)
-    for i in range(len(v)):
+    for i in range(len(loc)):
         sums[0][i] += weight[i] * first[i]
         sums[1][i] += weight[i] * second[i]
 
@@ -181,7 +185,7 @@ def _count_cells(parts: Any, tail: Any, m: Any, work: Any, centres: Any, sums: A
                 second[i] += 2 * step * side[i] * gaps[i] * beyond[i]
 
 
-@numba.njit(**LOOP)
+@cached(**LOOP)
 def _pool(means: Any, variances: Any, out: Any) -> None:
     mean, epistemic, aleatoric, share = out[0], out[1], out[2], 1 / len(means)
     for s in range(len(means)):
@@ -193,20 +197,19 @@ def _pool(means: Any, variances: Any, out: Any) -> None:
             epistemic[i] += share * (means[s, i] - mean[i]) ** 2
 
 
-@cached(calls=[tails, mixture], error_model="numpy")
-def of_mixture(parts: Any, tail: Any, atoms: Any, m: Any) -> np.ndarray:
-    """The moments ``(3, N)`` of `parts` from `components.fill`; NaN where they need more digits."""
+@cached(calls=[tails, mixture], **LOOP)
+def _of_mixture(parts: Any, tail: Any, atoms: Any, m: Any, space: Any, out: Any) -> None:
     loc, scale, shares = parts
     draws, count, rows = loc.shape
-    work, sums, out = np.zeros((12, rows), f32), np.zeros((2, draws, rows)), np.zeros((3, rows))
-    own = np.zeros((3, max(rows, len(DEVIATES))))
-    centres, total, stretches = own[0], own[1], own[2, : len(DEVIATES)]
-    if _prepare(parts, m, work, centres):
+    work, sums, own, stretches = space
+    centres, total = own[0], own[1]
+    if _prepare(parts, m, work, stretches, centres):
         _count_cells(parts, tail, m, work, centres, sums)
     for s in range(draws):
         first, second = sums[0, s], sums[1, s]
-        for node in range(len(DEVIATES)):
-            stretches[node] = math.sinh(tail[s] * DEVIATES[node]) / tail[s]
+        rising, growth = math.exp(tail[s] * DEVIATES[0]), math.exp(tail[s] * _SPACING)
+        for node in range(len(DEVIATES)):  # sinh(tail * deviate) / tail
+            stretches[node], rising = (rising - 1 / rising) / (2 * tail[s]), rising * growth
         for k in range(count):
             _integrate((loc[s, k], scale[s, k], shares[s, k]), stretches, m, work, (first, second))
         for j in range(shares.shape[1]):
@@ -226,19 +229,24 @@ def of_mixture(parts: Any, tail: Any, atoms: Any, m: Any) -> np.ndarray:
         is_resolved = _QUIETEST * epistemic <= aleatoric + work[_WIDTH, i] ** 2
         out[0, i] = min(max(mean, m.low), m.high) if is_resolved and mean == mean else np.nan
         out[1, i], out[2, i] = epistemic * m.unit**2, max(aleatoric * m.unit**2, 1e-300)
+
+
+def of_mixture(parts: Any, tail: np.ndarray, atoms: np.ndarray, m: Scale) -> np.ndarray:
+    """The moments ``(3, N)`` of `parts` from `components.of`; NaN where they need more digits."""
+    (draws, _, rows), nodes = parts[0].shape, len(DEVIATES)
+    work, sums = np.zeros((_V + nodes, rows), f32), np.zeros((2, draws, rows))
+    out = np.zeros((3, rows))
+    _of_mixture(parts, tail, atoms, m, (work, sums, np.empty((2, rows)), np.empty(nodes)), out)
     return out
 
 
-@cached(error_model="numpy")
 def of_location_scale(loc: Any, scale: Any, inflation: Any, shift: float, unit: float) -> Any:
     """Those of ``shift + unit * z``, where a draw's variance is its `inflation` of ``scale**2``."""
-    draws, _, rows = loc.shape
-    sums, out = np.zeros((2, draws, rows)), np.zeros((3, rows))
-    for s in range(draws):
-        for i in range(rows):
-            sums[0, s, i] = unit * loc[s, 0, i]
-            sums[1, s, i] = inflation[s] * (unit * scale[s, 0, i]) ** 2
-    _pool(sums[0], sums[1], out)
-    for i in range(rows):
-        out[0, i] += shift
+    loc, scale, out = (
+        loc[:, 0].astype(float),
+        scale[:, 0].astype(float),
+        np.zeros((3, loc.shape[2])),
+    )
+    _pool(unit * loc, inflation[:, None] * (unit * scale) ** 2, out)
+    out[0] += shift
     return out

@@ -1,6 +1,7 @@
 """Quantiles of the mixture over draws, by the safeguarded Newton's method of `pooling.newton`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -77,15 +78,22 @@ def _step(i: int, work: Any, state: Any) -> bool:
     return bool((helps and abs(miss) < 1e-3) or f32(moved) == f32(x))
 
 
-@cached(calls=[tails], error_model="numpy")
-def solve(parts: Any, atoms: Any, levels: Any, found: Any, chosen: Any) -> None:
-    """Fill `found` ``(Q, N)`` with each level's z, or `chosen` with the number of its atom.
+def solve(parts: Any, atoms: np.ndarray, levels: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """Each level's z ``(Q, N)``, and the number of the atom that it falls on instead, or -1.
 
-    `parts` are the arrays of `components.fill`, then each draw's tail or degrees of freedom, and
+    `parts` are the arrays of `components.of`, then each draw's tail or degrees of freedom, and
     for the latter their series. `atoms` are values of z. A row that does not settle gets NaN.
     """
-    shares, draws, count = parts[2], len(parts[0]), parts[0].shape[1]
+    shape = (len(levels), parts[0].shape[2])
+    found, chosen = np.empty(shape), np.empty(shape, np.int64)
     work, state = np.empty((4, _TILE), f32), np.empty((9, _TILE))
+    _solve(parts, atoms, np.array(levels, float), (work, state), found, chosen)
+    return found, chosen
+
+
+@cached(calls=[tails], **LOOP)
+def _solve(parts: Any, atoms: Any, levels: Any, space: Any, found: Any, chosen: Any) -> None:
+    (work, state), shares, draws, count = space, parts[2], len(parts[0]), parts[0].shape[1]
     left, goal = state[_LEFT], state[_GOAL]
     for start in range(0, found.shape[1], _TILE):
         stop = min(start + _TILE, found.shape[1])

@@ -10,7 +10,7 @@ from scipy import special
 
 from dubiety.runtime.vectormath import exp, f32, log
 
-# For a loop over rows. It allocates nothing, so it needs no reference counts.
+# For a loop over rows. It allocates nothing, so it needs no reference counts, and compiles sooner.
 LOOP: Any = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
 _INLINE: Any = {"fastmath": {"contract"}, "error_model": "numpy", "forceinline": True}
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
