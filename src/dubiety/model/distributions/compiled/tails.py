@@ -5,6 +5,8 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numba.np.unsafe import ndarray
 from scipy import special
 
@@ -48,14 +50,28 @@ def student_series(df: np.ndarray) -> np.ndarray:
     return np.hstack([_series(ratio, _STUDENT_TERMS), peak]).astype(f32)
 
 
+def _typed_polynomial(_: Any, x: Any, coefficients: Any) -> Any:
+    """Horner's rule for a tuple, unrolled: around a long inner loop, LLVM would not vectorise."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        terms = cgutils.unpack_tuple(builder, arguments[1])
+        total, *rest = (context.cast(builder, term, coefficients.dtype, x) for term in terms)
+        for term in rest:
+            product = builder.fmul(total, arguments[0], flags=["contract"])
+            total = builder.fadd(product, term, flags=["contract"])
+        return total
+
+    return x(x, coefficients), generate
+
+
+_polynomial: Any = intrinsic(_typed_polynomial)
+
+
 @numba.njit(**_INLINE)
 def mills(x: Any, series: Any, real: Any) -> Any:
     """The ratio at ``x >= 0``, from its `series`."""
     t = real(4) / (real(4) + x)
-    u, total = t + t - real(1), real(0)
-    for coefficient in series:
-        total = total * u + real(coefficient)
-    return total * t
+    return _polynomial(t + t - real(1), series) * t
 
 
 @numba.njit(**_INLINE)
