@@ -158,6 +158,18 @@ def suggest(
     predicting.suggest(model, table, count, goal, best, output, shared)
 
 
+@app.command()
+def export(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
+    level: Level = 0.9,
+) -> None:
+    """Write a model as ONNX, to predict without Python."""
+    from dubiety.cli import exporting
+
+    exporting.run(model, output, level)
+
+
 def main() -> None:
     # The libraries make a million objects, and walking them again and again would take a second.
     gc.set_threshold(200_000)

@@ -31,12 +31,23 @@ def each(function: Callable[..., Tensor], x: Any, *others: Any) -> Inputs:
 
 def count(x: Inputs) -> int:
     """The number of rows."""
-    return parts(x)[0].shape[0]
+    return parts(x)[0].shape[0]  # `len` would fix the batch size of an exported graph
 
 
 def take(x: Inputs, rows: slice | Tensor) -> Inputs:
     """Some rows of `x`."""
     return each(lambda part: part[rows], x)
+
+
+def cast(x: Inputs, like: Inputs) -> Inputs:
+    """`x` on the device and in the types of `like`."""
+
+    def convert(part: Tensor, example: Tensor) -> Tensor:
+        if part.is_floating_point() and not example.is_floating_point():
+            return part.to(example.device)  # rounding would be silent; the module decides
+        return part.to(example.device, example.dtype)
+
+    return each(convert, x, like)
 
 
 def describe(x: Inputs) -> str:

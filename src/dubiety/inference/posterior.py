@@ -13,6 +13,7 @@ from dubiety.data import Inputs, Rows
 from dubiety.errors import UndefinedError, require_count
 from dubiety.inference import calibration as calibrating
 from dubiety.inference.calibration import Calibration, Unseen
+from dubiety.inference.module import Components, Draws, PredictiveModule
 from dubiety.model.distributions.observation import Choices, Observation
 from dubiety.model.likelihoods import Bernoulli, Continuous, Likelihood, own
 from dubiety.model.likelihoods.own import OwnLikelihood
@@ -77,6 +78,23 @@ class Posterior(ABC):
         calibrated. Its `_blocks` must then apply `calibration`, which `_mixture` does.
         """
         raise UndefinedError(f"{self!r} cannot be calibrated, so it takes no validation rows.")
+
+    def _components(self) -> Components:
+        """`_blocks` as a module. For draws of the network's outputs, `_mixing` makes it."""
+        raise self._not_a_module(
+            "its predictions are not a fixed set of passes through the network"
+        )
+
+    def _mixing(self, outputs: nn.Module, h: Tensor) -> Components:
+        """`_components`, from a module that gives the `outputs` of `_draws_at`."""
+        h = self.calibration.hyperparameters(self.predictor.likelihood, h)
+        return Draws(outputs, h, self.calibration)
+
+    def _not_a_module(self, reason: str) -> UndefinedError:
+        return UndefinedError(
+            f"{self!r} cannot be a plain module: {reason}. A sampler's draws, an ensemble, a "
+            "variational posterior, dropout and last-layer Laplace can."
+        )
 
     def _centre(self, x: Inputs) -> Tensor:
         """The mean ``(N, O)`` of `_draws_at`."""
@@ -264,6 +282,19 @@ class Posterior(ABC):
                 and checks them.
         """
         storage.write(path, SavedPosterior.of(self, frozen))
+
+    def to_module(self, level: float | None = 0.9) -> PredictiveModule:
+        """`predict` as a plain module, for `torch.export` and ONNX, with any number of rows.
+
+        It takes tensors as `predict` does, unchecked, and returns a dict. For numbers that has
+        ``mean``, ``std``, ``epistemic_std``, ``aleatoric_std``, and the interval's ``lower`` and
+        ``upper``. For classes it has ``probs``, ``entropy`` and ``mutual_information``.
+
+        Args:
+            level: The probability within the interval. `None` leaves it out, which is quicker.
+        """
+        with torch.inference_mode(False), torch.no_grad(), without_autocast():
+            return PredictiveModule(self._components(), self.predictor, level, self._dtype)
 
     def _adapted_to(self, x: Any) -> tuple[Self, Inputs]:
         """This posterior for inputs like `x`, and those made ready for the network."""

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from dubiety.data import Inputs
+from dubiety.inference.module import Components
 from dubiety.inference.posterior import Posterior
 from dubiety.model.predictive import Blocks
+from dubiety.network.standalone import AtWeights
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -23,6 +25,10 @@ class Samples(Posterior):
     def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
         network, states = self.predictor.network, self.states.flatten(0, 1)
         return network.forward(states, x), states[:, network.size :]
+
+    def _components(self) -> Components:
+        network, states = self.predictor.network, self.states.flatten(0, 1)
+        return self._mixing(AtWeights(network, states), states[:, network.size :])
 
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         return self.states.flatten(0, 1)[self._chains(n, generator), : self.predictor.network.size]

@@ -42,6 +42,14 @@ class WeightGaussian(ABC):
         """The output layer's share of `spread`, if it is independent of the other weights."""
         return None
 
+    def output_spread(
+        self, linear: Linearisation, by_layer: bool, few_outputs: int
+    ) -> Tensor | LayerSpread | None:
+        """The spread that `outputs.Outputs` takes. Only a few outputs get a whole covariance."""
+        if by_layer:
+            return self.output_layer(linear)
+        return self.spread(linear, marginal=linear.output.shape[1] > few_outputs)
+
     def named(self, layout: Layout, vectors: Sequence[Tensor]) -> dict[str, Tensor]:
         """`vectors` as parameters ``(n, *shape)``."""
         pairs = zip(self.blocks, vectors, strict=True)

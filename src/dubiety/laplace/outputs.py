@@ -1,5 +1,6 @@
 """From a Gaussian over the network's outputs to the mixture that predicts the targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -13,6 +14,28 @@ from dubiety.laplace.fisher import is_location_scale
 from dubiety.model.distributions.observation import LocationScale, Observation
 from dubiety.model.predictor import Predictor
 from dubiety.network.jacobians.layers import WeightBlock
+
+Points = Callable[[int, int], Tensor]
+
+
+@lru_cache(maxsize=8)
+def normal_points(count: int, width: int) -> Tensor:
+    """About `count` standard normal points in opposite pairs, evenly spread.
+
+    They are whitened where there are enough, so that their covariance is the identity.
+    """
+    half = max(1, count // 2)
+    with torch.inference_mode(False):
+        generator = torch.Generator().manual_seed(0)
+        # A Latin hypercube: each coordinate takes every quantile once.
+        ranks = torch.rand(half, width, generator=generator, device="cpu").argsort(0)
+        points = torch.special.ndtri((ranks.double() + 0.5) / (2 * half))
+        points *= torch.randint(2, points.shape, generator=generator, device="cpu") * 2 - 1
+        points /= points.square().mean(0).sqrt()
+        if half >= 2 * width:
+            u, _, vh = torch.linalg.svd(points, full_matrices=False)
+            points = u @ vh * half**0.5
+        return torch.cat([points, -points])
 
 
 @dataclass(frozen=True)
@@ -41,14 +64,14 @@ class LayerSpread:
             return self.along.diag_embed()
         return (self.basis * self.along[:, :, None]) @ self.basis.T
 
-    def halves(self, count: int) -> Tensor:
+    def halves(self, count: int, source: Points) -> Tensor:
         """One of each opposite pair among `count` draws, ``(count / 2, N, O)``.
 
         Every position has the same points, so its own distribution depends on no other. A random
         projection of its inputs says which of a pair comes first, which couples the positions.
         """
         units, columns = self.along.shape[2], self.whitened.shape[2]
-        points, planes = (_points(count, n)[: count // 2].to(self.along) for n in (units, columns))
+        points, planes = (source(count, n)[: count // 2].to(self.along) for n in (units, columns))
         std = (self.along + torch.finfo(points.dtype).tiny).sqrt()
         sides = torch.ones_like(points[0, 0]).copysign(self.whitened @ planes.T)
         drawn = points[:, None, None] * std
@@ -66,11 +89,12 @@ class Outputs:
     mean: Tensor
     spread: Tensor | LayerSpread | None
     deviations: Tensor | None
+    points: Points = normal_points
 
     def __getitem__(self, rows: slice) -> "Outputs":
         spread = None if self.spread is None else self.spread[rows]
         deviations = None if self.deviations is None else self.deviations[:, rows]
-        return Outputs(self.mean[rows], spread, deviations)
+        return Outputs(self.mean[rows], spread, deviations, self.points)
 
     @property
     def covariance(self) -> Tensor | None:
@@ -91,7 +115,7 @@ class Outputs:
         elif spread is not None:
             spread = spread * factor**2
         deviations = None if self.deviations is None else self.deviations * factor
-        return Outputs(self.mean / calibration.temperature, spread, deviations)
+        return Outputs(self.mean / calibration.temperature, spread, deviations, self.points)
 
     def draws(self, count: int) -> Tensor:
         return self.mean + self.offsets(count)
@@ -106,8 +130,8 @@ class Outputs:
 
     def _halves(self, spread: Tensor | LayerSpread, count: int) -> Tensor:
         if isinstance(spread, LayerSpread):
-            return spread.halves(count)
-        points = _points(count, self.mean.shape[1])[: count // 2].to(self.mean)
+            return spread.halves(count, self.points)
+        points = self.points(count, self.mean.shape[1])[: count // 2].to(self.mean)
         if spread.ndim == 3:
             root = _cholesky(spread).to(points)
             return (points @ root.flatten(0, 1).T).view(len(points), *self.mean.shape)
@@ -171,23 +195,3 @@ def _cholesky(covariance: Tensor, rounding: torch.dtype | None = None) -> Tensor
     covariance = covariance.double()
     jitter = covariance.diagonal(0, 1, 2).abs() * (8 * eps * covariance.shape[1]) + 1e-150
     return torch.linalg.cholesky_ex(covariance + jitter.diag_embed())[0]
-
-
-@lru_cache(maxsize=8)
-def _points(count: int, width: int) -> Tensor:
-    """About `count` standard normal points in opposite pairs, evenly spread.
-
-    They are whitened where there are enough, so that their covariance is the identity.
-    """
-    half = max(1, count // 2)
-    with torch.inference_mode(False):
-        generator = torch.Generator().manual_seed(0)
-        # A Latin hypercube: each coordinate takes every quantile once.
-        ranks = torch.rand(half, width, generator=generator, device="cpu").argsort(0)
-        points = torch.special.ndtri((ranks.double() + 0.5) / (2 * half))
-        points *= torch.randint(2, points.shape, generator=generator, device="cpu") * 2 - 1
-        points /= points.square().mean(0).sqrt()
-        if half >= 2 * width:
-            u, _, vh = torch.linalg.svd(points, full_matrices=False)
-            points = u @ vh * half**0.5
-        return torch.cat([points, -points])

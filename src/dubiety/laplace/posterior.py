@@ -10,8 +10,11 @@ from torch import Tensor
 
 from dubiety import data
 from dubiety.data import Inputs
+from dubiety.errors import UndefinedError
+from dubiety.inference.module import Components
 from dubiety.inference.posterior import Posterior
 from dubiety.laplace.gaussian import BlockGaussian, WeightGaussian
+from dubiety.laplace.last_layer import LastLayer
 from dubiety.laplace.noise_level import is_plain
 from dubiety.laplace.outputs import Outputs, integrate
 from dubiety.model.distributions.observation import Observation
@@ -122,6 +125,16 @@ class Linearised(Posterior):
         f = torch.cat([self._outputs(data.take(x, rows)).draws(self.draws) for rows in spans], 1)
         return f, self.hyperparameters.expand(len(f), -1)
 
+    def _components(self) -> Components:
+        blocks = self.gaussian.blocks
+        if len(blocks) > 1 or not blocks[0].final or self._split[1] is not None:
+            raise UndefinedError(
+                "Laplace's predictions need a backward pass through the network, so they cannot "
+                "be a plain module, unless only the output layer is random. Fit with "
+                "parameters='last_layer', or with a sampler, an ensemble or a variational method."
+            )
+        return LastLayer(self)
+
     def _centre(self, x: Inputs) -> Tensor:
         network = self.predictor.network
         spans = budget.spans(data.count(x), rows_at_once(network))
@@ -142,10 +155,9 @@ class Linearised(Posterior):
         linear = Linearisation(network, exact.blocks, x, self.widths)
         self.predictor.require_finite(linear.output)
         deviations = None if drawn is None else tangents(network, x, drawn, self.widths)
-        if self.by_layer:
-            return Outputs(linear.output, exact.output_layer(linear), deviations)
-        spread = exact.spread(linear, marginal=linear.output.shape[1] > self.few_outputs)
-        self.predictor.require_finite(spread)
+        spread = exact.output_spread(linear, self.by_layer, self.few_outputs)
+        if isinstance(spread, Tensor):
+            self.predictor.require_finite(spread)
         return Outputs(linear.output, spread, deviations)
 
     @cached_property

@@ -160,25 +160,20 @@ class Predictive:
     @cached_property
     def probs(self) -> Tensor:
         """Class probabilities ``(N, ..., classes)``; for a Bernoulli likelihood, those of a 1."""
-        found = self.map("probs", lambda f, _: f.log_probs.exp().mean(0), classes=True)
+        found = self.map("probs", lambda f, _: f.pooled_probs(), classes=True)
         found = found.reshape(*self.shape, -1).to(self.dtype)
         return found[..., 1] if self.binary else found
 
     @cached_property
     def entropy(self) -> Tensor:
         """Total uncertainty, in nats."""
-        found = self.map("entropy", lambda f, _: _entropy(f.log_probs.exp().mean(0)), classes=True)
+        found = self.map("entropy", lambda f, _: f.entropy(), classes=True)
         return found.reshape(self.shape).to(self.dtype)
 
     @cached_property
     def mutual_information(self) -> Tensor:
         """The part of the entropy that is doubt about the function."""
-
-        def information(family: Choices, _: slice) -> Tensor:
-            probs = family.log_probs.exp()
-            return (_entropy(probs.mean(0)) - _entropy(probs).mean(0)).clamp(min=0)
-
-        found = self.map("mutual_information", information, classes=True)
+        found = self.map("mutual_information", lambda f, _: f.mutual_information(), classes=True)
         return found.reshape(self.shape).to(self.dtype)
 
     def log_prob(self, y: Any) -> Tensor:
@@ -298,7 +293,3 @@ _CACHED = {name for name, member in vars(Predictive).items() if isinstance(membe
 def as_labels(y: Any) -> list[Any]:
     """Class labels as a flat list of Python values."""
     return list(np.asarray(y).reshape(-1).tolist())
-
-
-def _entropy(probs: Tensor) -> Tensor:
-    return torch.special.entr(probs).sum(-1)

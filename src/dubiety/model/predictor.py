@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dubiety import data as rows
@@ -69,10 +70,12 @@ class Predictor:
         return build(f)
 
     def require_finite(self, f: Tensor) -> None:
+        if torch.compiler.is_exporting():
+            return
         if not math.isfinite(f.sum().item()) and not f.isfinite().all():  # the sum is quicker
             raise NumericalError(
                 "The network's output is not finite for some rows of X. They are too large for "
-                f"{self.network.dtype}, or outside the network's domain."
+                f"{f.dtype}, or outside the network's domain."
             )
 
     def outward(self, family: Observation) -> Observation:

@@ -35,7 +35,7 @@ class Affine:
 
     def inward(self, values: Tensor) -> Tensor:
         if values.ndim != 2:
-            return self.inward(values.reshape(len(values), -1)).reshape(values.shape)
+            return self.inward(values.reshape(values.shape[0], -1)).reshape(values.shape)
         return (values.double() - self.shift).div_(self.scale)
 
 

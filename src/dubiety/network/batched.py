@@ -74,6 +74,11 @@ class Batched:
 
         return outputs.detach(), pull
 
+    def one(self, draw: dict[str, Tensor], x: Inputs) -> Tensor:
+        """Outputs ``(N, O)``, with the tensors of one `draw` in place of the module's own."""
+        with self._substituted(draw):
+            return self._reference.call(x).reshape(data.count(x), -1)
+
     def _parts(self, weights: Tensor, x: Inputs, at_once: int) -> Iterator[Tensor]:
         for first in range(0, len(weights), at_once):
             yield self._outputs(self._layout.unflatten(weights[first : first + at_once]), x, first)
@@ -84,11 +89,7 @@ class Batched:
         draws = torch.arange(first, first + len(like), device=like.device)
         tensors |= {name: s[draws % len(s)] for name, s in reference.statistics.items()}
 
-        def one(draw: dict[str, Tensor], x: Inputs) -> Tensor:
-            with self._substituted(draw):
-                return reference.call(x).reshape(data.count(x), -1)
-
-        every = torch.vmap(one, (0, None))
+        every = torch.vmap(self.one, (0, None))
         tiles = min(data.count(x) // _TILE_ROWS, _TILED_WEIGHTS // (len(like) * self._layout.size))
         with reference.lock:
             if not (

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,18 +21,24 @@ from dubiety.runtime import budget, randomness
 _KINDS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _SIGNATURES = {f: inspect.signature(f) for f in (getattr(functional, k) for k in _KINDS.split())}
 _PROBES = 4
+# From a dropout function, its input and its rate to one mask for all rows.
+Mask = Callable[[Any, Tensor, float], Tensor]
+
+
+def _fresh(function: Any, x: Tensor, rate: float) -> Tensor:
+    return torch.as_tensor(function(torch.ones_like(x[:1]), rate, True))
 
 
 class _Forced(TorchFunctionMode):
     """Drops whatever the `training` flag says; if `shared`, by one mask for all rows."""
 
-    def __init__(self, shared: bool) -> None:
+    def __init__(self, shared: bool, mask: Mask) -> None:
         super().__init__()
-        self._shared = shared
+        self._shared, self._mask = shared, mask
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.scaled_dot_product_attention and self._shared:
-            return _attention(*args, **kwargs or {})
+            return _attention(self._mask, *args, **kwargs or {})
         if func is functional.multi_head_attention_forward and self._shared:
             with self:
                 return entered(func, args, kwargs or {})
@@ -41,10 +47,11 @@ class _Forced(TorchFunctionMode):
         call = _SIGNATURES[func].bind(*args, **kwargs or {})
         call.apply_defaults()
         x, rate = call.args[:2]
-        return x * func(torch.ones_like(x[:1]), rate, True) if self._shared else func(x, rate, True)
+        return x * self._mask(func, x, rate) if self._shared else func(x, rate, True)
 
 
 def _attention(
+    mask: Mask,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -66,16 +73,16 @@ def _attention(
     if attn_mask is not None:
         is_bool = attn_mask.dtype == torch.bool
         scores = scores.masked_fill(~attn_mask, -math.inf) if is_bool else scores + attn_mask
-    mask = functional.dropout(torch.ones_like(scores[:1]), dropout_p)
-    return (scores.softmax(-1).nan_to_num(0) * mask) @ value
+    kept = mask(functional.dropout, scores, dropout_p)
+    return (scores.softmax(-1).nan_to_num(0) * kept) @ value
 
 
 class _Dropping(Reference):
     """Another view of a reference's module, in which dropout is on."""
 
-    def __init__(self, reference: Reference, shared: bool) -> None:
+    def __init__(self, reference: Reference, shared: bool, mask: Mask = _fresh) -> None:
         vars(self).update(vars(reference))
-        self._shared = shared
+        self._shared, self._mask = shared, mask
         # A layer with buffers, such as BatchNorm or a spectral norm, would train them.
         self._stateless = [m for m in self.module.modules() if not list(m.buffers(recurse=False))]
 
@@ -86,7 +93,7 @@ class _Dropping(Reference):
 
     @contextmanager
     def dropout_mode(self) -> Iterator[None]:
-        with self.lock, _Forced(self._shared):
+        with self.lock, _Forced(self._shared, self._mask):
             before = [layer.training for layer in self._stateless]
             for layer in self._stateless:
                 layer.training = True  # attention and recurrent layers drop out of sight
@@ -137,3 +144,28 @@ def functions(
                 parts.append(view.forward(weights[None], block))
         outputs.append(torch.cat(parts, 1))
     return torch.cat(outputs)
+
+
+def masks(network: Network, weights: Tensor, seeds: list[int]) -> dict[str, Tensor]:
+    """The shared masks of `functions`: a stack over the `seeds` for each call, in their order."""
+    stacks: list[list[Tensor]] = []
+
+    def noted(function: Any, x: Tensor, rate: float) -> Tensor:
+        stacks[-1].append(_fresh(function, x, rate))
+        return stacks[-1][-1]
+
+    view = network.plain()
+    view.reference = _Dropping(network.reference, True, noted)
+    for seed in seeds:
+        stacks.append([])
+        with randomness.global_seed(seed, network.device):
+            view.forward(weights[None], network.example)
+    if len({len(calls) for calls in stacks}) > 1:
+        return {}
+    return {str(i): torch.stack(calls) for i, calls in enumerate(zip(*stacks, strict=True))}
+
+
+def masked(reference: Reference, x: Inputs, draw: dict[str, Tensor]) -> Tensor:
+    """The module's output under one `draw` from `masks`."""
+    left = iter(draw.values())
+    return _Dropping(reference, True, lambda *_: next(left)).call(x)

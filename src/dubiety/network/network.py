@@ -184,13 +184,7 @@ class Network:
 
     def cast(self, x: Inputs) -> Inputs:
         """`x` on the network's device, in the types that it was first called with."""
-
-        def convert(part: Tensor, example: Tensor) -> Tensor:
-            if part.is_floating_point() and not example.is_floating_point():
-                return part.to(self.device)  # rounding would be silent; the module decides
-            return part.to(self.device, example.dtype)
-
-        return data.each(convert, x, self.example)
+        return data.cast(x, self.example)
 
     def adapted_to(self, x: Inputs) -> "Network":
         """This network for inputs like `x`, such as longer sequences. Other kinds are refused."""

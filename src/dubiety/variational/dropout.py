@@ -9,10 +9,12 @@ from dubiety.data import Inputs
 from dubiety.errors import InputError
 from dubiety.inference import training
 from dubiety.inference.method import Method, Run
+from dubiety.inference.module import Components
 from dubiety.inference.posterior import Posterior
 from dubiety.model.joint import Model
 from dubiety.model.predictive import Blocks
 from dubiety.network import dropout
+from dubiety.network.standalone import AtMasks
 from dubiety.runtime import randomness
 from dubiety.variational import annealing, concrete
 from dubiety.variational.schedule import Training
@@ -39,12 +41,29 @@ class NetworkDropout(Posterior):
         f = self._functions(x, self.draws, randomness.seeded(self.seed, network.device))
         return f, self.state[network.size :].expand(self.draws, -1)
 
+    def _components(self) -> Components:
+        network = self.predictor.network
+        seeds = _seeds(self.draws, randomness.seeded(self.seed, network.device))
+        masks = dropout.masks(network, self.state, seeds) if self.shared else {}
+        if masks:
+            outputs, (f, h) = AtMasks(network, self.state, masks), self._draws_at(network.example)
+            if (outputs(network.example) - f).norm() <= 0.01 * (f - f.mean(0)).norm():
+                return self._mixing(outputs, h)
+        raise self._not_a_module(
+            "the network draws masks of its own, or within a recurrent layer, and only those of "
+            "torch's dropout functions can be stored"
+        )
+
     def _draw(self, n: int, generator: torch.Generator) -> Tensor:
         return self.state[: self.predictor.network.size].repeat(n, 1)
 
     def _functions(self, x: Inputs, n: int, generator: torch.Generator) -> Tensor:
-        seeds = torch.randint(2**31, (n,), generator=generator, device=generator.device).tolist()
+        seeds = _seeds(n, generator)
         return dropout.functions(self.predictor.network, self.state, x, seeds, self.shared)
+
+
+def _seeds(n: int, generator: torch.Generator) -> list[int]:
+    return torch.randint(2**31, (n,), generator=generator, device=generator.device).tolist()
 
 
 # The work for a row beyond which a prediction takes fewer draws.

@@ -12,6 +12,7 @@ from dubiety.data import Inputs
 from dubiety.errors import InputError, NumericalError
 from dubiety.inference import starts, training
 from dubiety.inference.method import Method, Run
+from dubiety.inference.module import Components
 from dubiety.model.distributions.observation import LocationScale, Observation
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import Likelihood
@@ -48,6 +49,9 @@ class Propagated(Variational):
             return predictor.outward(LocationScale(mean, scale, latent_variance=doubt))
 
         return Blocks(make, data.count(x), 24 * math.prod(predictor.network.output_shape), 1 << 14)
+
+    def _components(self) -> Components:
+        raise self._not_a_module("it predicts by propagating moments, in compiled code")
 
     def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
         mean, doubt = self._moments(x)

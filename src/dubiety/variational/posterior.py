@@ -10,9 +10,11 @@ from torch import Tensor
 
 from dubiety.data import Inputs
 from dubiety.errors import InputError
+from dubiety.inference.module import Components
 from dubiety.inference.posterior import Posterior
 from dubiety.model.joint import Model
 from dubiety.model.predictive import Blocks
+from dubiety.network.standalone import AtWeights
 from dubiety.runtime import budget, randomness, storage
 from dubiety.variational.normal import VariationalNormal
 
@@ -42,6 +44,12 @@ class Parametric(Posterior):
     def _draws_at(self, x: Inputs) -> tuple[Tensor, Tensor]:
         forward = self.predictor.network.at(x)
         return torch.cat([*map(forward, self.kept or self._mixed())]), self.levels
+
+    def _components(self) -> Components:
+        network, draws = self.predictor.network, len(self.levels)
+        size = draws * network.size * network.dtype.itemsize
+        budget.require(size, f"A module of {draws:,} draws", "Make fewer parameters random.")
+        return self._mixing(AtWeights(network, torch.cat(list(self._mixed()))), self.levels)
 
     def _mixed(self) -> Iterator[Tensor]:
         """The weights that a prediction mixes."""

@@ -36,7 +36,11 @@ class LogScale(Numeric):
 
     def outward(self, z: Tensor) -> Tensor:
         y = tamed_exp(z, self.knee)
-        return (y - self.shift).clamp(min=0) if self.shift.any() else y
+        return (
+            (y - self.shift).clamp(min=0)
+            if torch.compiler.is_exporting() or self.shift.any()
+            else y
+        )
 
     def inward(self, y: Tensor) -> Tensor:
         """The z that gives `y`; for zero, the greatest such z."""

@@ -68,7 +68,7 @@ class Components:
 
     def deviate(self, z: Tensor) -> Tensor:
         x = (z - self.loc) * self._squeeze
-        if x.requires_grad:
+        if x.requires_grad or torch.compiler.is_exporting():
             return x.asinh() / self.tail
         # The same, five times as fast: torch's asinh is not vectorised.
         size = x.abs()
@@ -202,8 +202,10 @@ class Mixed(Numeric):
             passed = level > below + masses[:, a, None]
             found = found.where(passed | (level <= below), atom)
             left = left - passed * masses[:, a, None]
-        rest = found.isnan().nonzero()[:, 0]
-        if len(rest):
+        if torch.compiler.is_exporting():
+            z = self.components.quantile(left)
+            found = self.support.nearest(self.transform.outward(z)).where(found.isnan(), found)
+        elif len(rest := found.isnan().nonzero()[:, 0]):
             z = self.components.rows(rest).quantile(left[rest])
             found[rest] = self.support.nearest(self.transform.outward(z))
         return found * self.multiplier
@@ -288,7 +290,10 @@ class Mixed(Numeric):
         if window is not None:
             gap, end = window
             first, second = first + total * gap, second + total * gap.square()
-            while (inside := gap < end - support.step / 2).any():
+            for _ in range(WINDOW):
+                inside = gap < end - support.step / 2
+                if not (torch.compiler.is_exporting() or inside.any()):
+                    break
                 edge = self.transform.inward(centre + gap + support.step / 2)
                 beyond = (total - parts.cdf(edge)) * (inside * support.step)
                 first, second = first + beyond, second + beyond * (2 * gap + support.step)
@@ -309,7 +314,9 @@ class Mixed(Numeric):
         narrow = self._typical(high - low) < 2 * WINDOW * support.step
         start = (centre - WINDOW // 2 * support.step).clamp(min=support.low)
         end = (start + WINDOW * support.step).clamp(max=support.high)
-        return ((start - centre) * narrow, (end - centre) * narrow) if narrow.any() else None
+        if not (torch.compiler.is_exporting() or narrow.any()):
+            return None
+        return (start - centre) * narrow, (end - centre) * narrow
 
 
 def thinning(exposure: Tensor, saturation: float | None) -> Tensor:

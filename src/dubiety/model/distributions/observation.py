@@ -211,8 +211,24 @@ class Choices(Observation):
         found = self.log_probs.gather(-1, index.clamp(min=0)[..., None])[..., 0]
         return found.where(index != PADDING, 0)
 
+    def pooled_probs(self) -> Tensor:
+        return self.log_probs.exp().mean(0)
+
+    def entropy(self) -> Tensor:
+        """That of the mixture, in nats."""
+        return _entropy(self.pooled_probs())
+
+    def mutual_information(self) -> Tensor:
+        """The part of the entropy that is doubt about the draw."""
+        probs = self.log_probs.exp()
+        return (_entropy(probs.mean(0)) - _entropy(probs).mean(0)).clamp(min=0)
+
     def sample(self, n: int, seed: list[int]) -> Tensor:
         cumulative = self.log_probs.exp().cumsum(-1)[..., :-1]
         edges = pick(cumulative, cumulative, n, seed)
         uniform = np.random.default_rng(seed).random((*edges.shape[:-1], 1))
         return torch.as_tensor((uniform >= edges).sum(-1))
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    return torch.special.entr(probs).sum(-1)

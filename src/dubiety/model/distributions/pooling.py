@@ -10,6 +10,9 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+# An exported graph cannot look at its values, so it halves a bracket so many times.
+_HALVINGS = 16
+
 
 class Smooth(Protocol):
     """A mixture that has a density."""
@@ -29,15 +32,30 @@ def bracket(mean: Tensor, std: Tensor, q: float | Tensor) -> tuple[Tensor, Tenso
 
 def bisect(cdf: Callable[[Tensor], Tensor], q: float, low: Tensor, high: Tensor) -> Tensor:
     """The least whole number, above `low` and at most `high`, at which `cdf` reaches `q`."""
-    for _ in range(math.ceil(math.log2((high - low).max())) + 1):
+    exporting = torch.compiler.is_exporting()
+    for _ in range(_HALVINGS if exporting else math.ceil(math.log2((high - low).max())) + 1):
         middle = ((low + high) / 2).ceil()
         reached = cdf(middle) >= q
         low, high = low.where(reached, middle), middle.where(reached, high)
     return high
 
 
+def halved(cdf: Callable[[Tensor], Tensor], q: float | Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The quantile, by a fixed number of bisections and then a secant."""
+    width, below, above = high - low, torch.zeros_like(low), torch.ones_like(low)
+    for _ in range(_HALVINGS - 2):
+        width = width / 2
+        middle = low + width
+        short = (found := cdf(middle)) < q
+        low = middle.where(short, low)
+        below, above = found.where(short, below), above.where(short, found)
+    return low + width * (q - below) / (above - below)
+
+
 def newton(mixture: Smooth, level: float | Tensor, y: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """The quantile, by Newton's method on the logit of the distribution function, in a bracket."""
+    if torch.compiler.is_exporting():
+        return halved(mixture.pooled_cdf, level, low, high)
     y, q = y.clamp(low, high), torch.as_tensor(level, dtype=y.dtype, device=y.device).expand_as(y)
     result, rows = y.clone(), torch.arange(len(y), device=y.device)
     settled, last = torch.zeros_like(y, dtype=torch.bool), torch.full_like(y, math.inf)

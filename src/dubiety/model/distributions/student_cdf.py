@@ -28,7 +28,15 @@ def _coefficients(dfs: tuple[float, ...]) -> Tensor:
 
 def cdf(z: Tensor, df: Tensor) -> Tensor:
     """``P(t <= z)`` for `z` of shape ``(S, ...)``, with one of `df` for each of the ``S``."""
-    table = _coefficients(tuple(df.flatten().tolist())).to(z)
+    return looked_up(z, table_for(df).to(z))
+
+
+def table_for(df: Tensor) -> Tensor:
+    return _coefficients(tuple(df.flatten().tolist()))
+
+
+def looked_up(z: Tensor, table: Tensor) -> Tensor:
+    """`cdf`, with the `table_for` its degrees of freedom."""
     flat = z.reshape(len(z), -1)
     place = flat.abs().add_(1).log_().clamp_(max=_REACH).mul_(_PIECES**2 / _REACH).sqrt_()
     piece = place.long().clamp_(0, _PIECES - 1)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 # Stands for infinity on the standard scale, in single precision too.
@@ -52,9 +51,7 @@ class Transform:
             v = u
         else:
             size = u.abs()
-            held = size.clamp(
-                max=float(self._bent(torch.tensor(self.reach, dtype=torch.float64, device="cpu")))
-            )
+            held = size.clamp(max=self._bent_reach)
             v = (1 + power * held) ** (1 / power) - 1 if power else held.expm1()
             v = v.add(size - held, alpha=(1 + self.reach) ** (1 - power)).copysign(u)
         return self.origin + self.unit * v
@@ -81,6 +78,11 @@ class Transform:
         held = v.abs().clamp(max=self.reach)
         beyond = (v.abs() - held) * (1 + self.reach) ** (self.power - 1)
         return (self._bent(held) + beyond).copysign(v)
+
+    @property
+    def _bent_reach(self) -> float:
+        log = math.log1p(self.reach)
+        return math.expm1(self.power * log) / self.power if self.power else log
 
     def _bent(self, size: Tensor) -> Tensor:
         return (self.power * size.log1p()).expm1() / self.power if self.power else size.log1p()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -84,7 +85,7 @@ class LayerCall:
         if weight.ndim == 2:
             return x[None]
         patches = self._patches(x.flatten(0, 1), weight.shape[2:])
-        return patches.reshape(self.groups, weight[0].numel(), len(x), -1).permute(0, 2, 3, 1)
+        return patches.reshape(self.groups, weight[0].numel(), x.shape[0], -1).permute(0, 2, 3, 1)
 
     def outputs(self, gradient: Tensor, rows: int, order: str) -> Tensor:
         """The `gradient` at `edge`, as ``(groups, rows, positions, units)``."""
@@ -97,7 +98,7 @@ class LayerCall:
         axes = len(kernel)
 
         def setting(name: str, default: int) -> list[int]:
-            return torch.tensor(self.arguments.get(name, default)).expand(axes).tolist()
+            return list(np.broadcast_to(self.arguments.get(name, default), axes).tolist())
 
         reach = [(k - 1) * d for k, d in zip(kernel, setting("dilation", 1), strict=True)]
         if isinstance(padding := self.arguments.get("padding"), str):

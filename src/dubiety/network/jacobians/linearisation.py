@@ -105,7 +105,7 @@ class Linearisation:
         assert block.rows is not None
         calls = self.calls[block.names[0]]
         groups, _, columns = block.shape
-        rows = len(range(self._rows)[keep])
+        rows = self.output[keep].shape[0]
         with torch.set_grad_enabled(self._smooth):
             parts = [call.inputs(self._rows, block.rows, keep) for call in calls]
             return self._joined(parts, groups, rows, columns + 1 - len(block.names))
