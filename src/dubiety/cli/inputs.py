@@ -108,6 +108,8 @@ def for_fitting(path: Path, shared: dict[str, Any]) -> Labelled:
     data = _labelled(spelling, inputs, target, task, reader.notes, roles, notations)
     if task == "classification" and not 2 <= (count := len(set(data.y))) <= MAX_CLASSES:
         raise InputError(f"{target!r} has {count:,} class(es); it needs 2 to {MAX_CLASSES:,}.")
+    if task == "classification" and shared.get("likelihood") == "ordinal":
+        data = replace(data, y=_ordered(data.y, target))
     origin = {"target": target, "names": list(frame.columns), "notations": notations}
     origin |= {role: roles[role] for role in ROLES[:3] if role in roles}
     usual = frame.reading.usual | spelling.seen
@@ -211,6 +213,18 @@ def _labelled(
         role: _role(role, frame[name][kept], spelling, notations) for role, name in roles.items()
     }
     return Labelled(frame.loc[kept, inputs], y[kept], target, task, skipped, notes, values)
+
+
+def _ordered(y: np.ndarray, target: str) -> np.ndarray:
+    """Classes as the whole numbers that they spell, which gives them an order."""
+    try:
+        return y.astype(int)
+    except ValueError:
+        if len(set(y)) == 2:
+            return y
+        raise InputError(
+            f"--likelihood ordinal needs ordered classes. Write {target!r} as whole numbers."
+        ) from None
 
 
 def _named_roles(
