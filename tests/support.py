@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
@@ -138,3 +139,11 @@ def resumes_exactly(monkeypatch, tmp_path, net, data, likelihood, x, **options):
     for other in (whole, broken):
         assert torch.equal(other.sample_functions(x, 5), expected.sample_functions(x, 5))
         assert other.summary() == expected.summary()
+
+
+def settings_table(rows, seed):
+    """A line, plus an offset for each of 60 settings, which no smooth curve follows."""
+    rng = np.random.default_rng(seed)
+    setting, x = rng.integers(60, size=rows), rng.normal(size=rows)
+    y = x + np.random.default_rng(99).normal(size=60)[setting] + rng.normal(0, 0.2, rows)
+    return pd.DataFrame({"setting": setting / 10, "x": x, "side": rng.choice(["l", "r"], rows)}), y

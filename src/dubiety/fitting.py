@@ -18,21 +18,22 @@ from dubiety.inference.identity import same_fit
 from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
 from dubiety.methods import IVON, MAP, MCLMC, SGHMC, Ensemble, Laplace, Method
-from dubiety.model import likelihoods, priors
+from dubiety.model import compiled_joint, likelihoods, priors
 from dubiety.model.build import TRAINED_WORK, build_model
 from dubiety.model.joint import Model
 from dubiety.model.likelihoods import LikelihoodLike
-from dubiety.model.priors import Prior
+from dubiety.model.priors import Hierarchical, Prior
 from dubiety.model.priors.hierarchical import GroupDensity
 from dubiety.runtime import randomness, ranks
 from dubiety.runtime.devices import without_autocast
 from dubiety.runtime.files import PathLike
 from dubiety.runtime.progress import Progress
 from dubiety.runtime.ranks import Ranks
+from dubiety.sampling.rounds import Rounds
 
 EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
-SAMPLING_WORK = 3e8
+_SAMPLING_WORK = 3e8
 _MANY_CLASSES = 100
 _SAMPLING_WEIGHTS = 200_000  # the most in a dense network that it samples on minibatches
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
@@ -141,7 +142,7 @@ def _fit(
         network.select(names)
         model = replace(model, prior=prior.bind(network.layout, network.weights), pretrained=True)
     if method is None:
-        method, notes["why"] = _choose(model, given)
+        method, notes["why"] = _choose(model, prior, given)
     if model.data.sample.weight is not None and not method.takes_weights:
         raise InputError(f"{method.name} cannot take sample_weight. Use method='auto'.")
     notes = {"method": method.name} | notes | _describe(model, prior)
@@ -173,7 +174,7 @@ def _rows(data: Any, sample_weight: Any, seed: int, team: Ranks) -> Rows:
     return with_weights(data if isinstance(data, Data) else as_data(data, seed), sample_weight)
 
 
-def _choose(model: Model, given: bool) -> tuple[Method, str]:
+def _choose(model: Model, prior: Prior, given: bool) -> tuple[Method, str]:
     """The most accurate method that ends in sensible time, and the reason.
 
     Weights that were `given` may have learned from other rows too, which a sampler would forget.
@@ -189,12 +190,15 @@ def _choose(model: Model, given: bool) -> tuple[Method, str]:
         and math.prod(network.output_shape) > _MANY_CLASSES
     ):
         return Ensemble(members=4), "with this many classes, sampling is slow and underfits"
+    is_table = isinstance(prior, Hierarchical) and prior.groups is not None
+    if is_table and not model.pretrained and compiled_joint.suits(model):
+        return Rounds(), "it is the quickest way to an accurate posterior for a table"
     streamed = not isinstance(data.own if isinstance(data, Shards) else data, Data)
     deep = not network.structure.dense or network.size > _SAMPLING_WEIGHTS
-    large = work > SAMPLING_WORK or streamed
+    large = work > _SAMPLING_WORK or streamed
     if deep and large and not model.pretrained and IVON().takes(model.likelihood):
         return IVON(), "it trains a deep network at about the cost of ordinary training"
-    if work > SAMPLING_WORK:
+    if work > _SAMPLING_WORK:
         return SGHMC(), "with this many rows and weights, sampling has to use minibatches"
     if streamed:
         return SGHMC(), "the rows are streamed, so sampling has to use minibatches"

@@ -12,7 +12,7 @@ from dubiety.runtime import storage
 from dubiety.tables import as_table, learn
 from dubiety.tables.columns import Category, Pooled
 from dubiety.tables.encode import Encoder
-from dubiety.tables.knots import Ramped
+from dubiety.tables.knots import Knotted, Ramped
 
 pytestmark = pytest.mark.filterwarnings("ignore::dubiety.tables.TableWarning")
 
@@ -90,6 +90,30 @@ def test_ramps_rise_between_their_knots_and_a_gap_is_the_centre():
     np.testing.assert_array_equal(encoder.encode(frame), encoded)
     with pytest.raises(DubietyError, match="distinct and sorted"):
         Ramped(**vars(encoder.columns[1]), knots=[0.0, 0.0])
+
+
+def test_curves_are_straight_between_their_knots_and_level_beyond():
+    frame = pd.DataFrame({"a": np.arange(20.0), "b": np.arange(20.0) ** 2})
+    encoder = Encoder.of(frame)
+    z = encoder.encode(frame)[:, 1]
+    curves = [([-0.5, 0.25, 1.0], [2.0, -1.0, 3.0]), ([0.0, 0.5], [0.0, 1.0])]
+    encoder.columns[1] = Ramped(**vars(encoder.columns[1]), curves=curves)
+    encoded = storage.loads(*storage.dumps(encoder)).encode(frame)
+    np.testing.assert_allclose(encoded[:, 2:4].T, [np.interp(z, *c) for c in curves], atol=1e-6)
+
+
+def test_knots_interpolate_and_a_gap_touches_none():
+    frame = pd.DataFrame({"a": [*np.arange(9.0) ** 2, np.nan]})
+    encoder = Encoder.of(frame)
+    plain = encoder.encode(frame)
+    grids = [plain[:9:step, 0].tolist() for step in (4, 2)]
+    encoder.columns = [column := Knotted(**vars(encoder.columns[0]), grids=grids)]
+    encoded = encoder.encode(pd.DataFrame({"a": [*frame["a"], 1e3]}))
+    np.testing.assert_array_equal(encoded[:10, :2], plain[:, :2])
+    for grid, span in zip(column.grids, column.spans, strict=True):
+        np.testing.assert_allclose(encoded[:9, span] @ grid, plain[:9, 0], atol=1e-6)
+        np.testing.assert_allclose(encoded[:, span].sum(1), [1] * 9 + [0, 1], atol=1e-6)
+        assert encoded[10, span][-1] == 1
 
 
 def test_a_pooled_label_has_its_row_of_the_table():

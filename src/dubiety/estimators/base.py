@@ -16,7 +16,8 @@ from dubiety.data import Data, column_names
 from dubiety.data.weights import as_censored, as_exposure, as_weights, with_weights
 from dubiety.errors import InputError, require_count
 from dubiety.estimators import selection, thorough, validation
-from dubiety.estimators.networks import dense_network
+from dubiety.estimators.design import Design, Table
+from dubiety.estimators.networks import dense_network, usual_hidden
 from dubiety.estimators.recipe import Recipe
 from dubiety.estimators.validation import NotFittedError, as_device, as_frame, as_targets
 from dubiety.inference.posterior import Posterior, SavedPosterior
@@ -49,10 +50,10 @@ _FITTED = ("fitted_", "posterior_", "encoder_")
 _OPTIONS = """
     Args:
         method: ``"auto"``, a method's name, or its options object from `dubiety.methods`.
-        hidden: The width of each hidden layer; ``"auto"`` for three of 30; or ``"evidence"`` to
-            choose among several sizes.
+        hidden: The width of each hidden layer; ``"auto"`` for three that grow with the rows; or
+            ``"evidence"`` to choose among several sizes.
         effort: ``"quick"``, ``"default"`` or ``"thorough"``. With ``method="auto"``, the last
-            also tries other inputs, activations and noise on held-out rows.
+            also tries other inputs and layers on held-out rows.
         random_state: The seed; `None` for a fresh one at each fit.
         likelihood: ``"auto"``, or any name, object or function that `dubiety.fit` takes.
         prior: ``"auto"``, or an object from `dubiety.priors`. The inputs are standardised.
@@ -108,8 +109,8 @@ class BayesianEstimator(BaseEstimator, ABC):
         """`y` as the fit takes it. It was `given` so, and its rows have these `fields`."""
 
     @abstractmethod
-    def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
-        """The likelihood for these rows."""
+    def _likelihood(self, design: Design, method: Method | None, seed: int) -> Likelihood:
+        """The likelihood for the `design`'s rows."""
 
     def _finished(
         self, posterior: Posterior, rows: Data, method: Method | None
@@ -129,54 +130,45 @@ class BayesianEstimator(BaseEstimator, ABC):
         if len(frame) == 1:
             raise InputError("Only 1 sample was given; error bars need at least two rows.")
         numbers, targets = self._targets(values, y, fields)
-        encoder, seed = Encoder.of(frame), self._seed()
-        rows = Data(torch.from_numpy(encoder.remember(frame)), numbers, None, **fields)
+        rows, seed = Data(numbers, numbers, None, **fields), self._seed()
         rows = (
             rows if rows.weight is None else with_weights(replace(rows, weight=None), rows.weight)
         )
-        likelihood = self._likelihood(rows, method, seed)
-        recipe = Recipe(encoder, likelihood, prior, device, seed, self.progress)
-        recipe, posterior = self._infer(recipe, frame, rows, method, checkpoint)
-        posterior, remarks = self._finished(posterior, rows, method)
+        table = Table(*Encoder.with_values(frame), frame, rows)
+        design = Design.of(table, seed)
+        likelihood = self._likelihood(design, method, seed)
+        recipe = Recipe(
+            design, likelihood, prior, device, seed, self.progress, usual_hidden(len(rows))
+        )
+        recipe, notes = self._completed(recipe, table, method)
+        posterior = recipe.fit(method=self.method, effort=self.effort, checkpoint=checkpoint)
+        posterior.notes |= notes
+        posterior, remarks = self._finished(posterior, recipe.design.encoded, method)
         targets = replace(targets, names=column_names(y), remarks=[*remarks, *targets.remarks])
-        sizes = (frame.shape[1], recipe.widths(rows), recipe.activation)
+        sizes = (frame.shape[1], recipe.widths, recipe.activation)
         fitted = Fitted(
-            recipe.encoder, validation.names_of(X), *sizes, targets, "exposure" in fields
+            recipe.design.encoder, validation.names_of(X), *sizes, targets, "exposure" in fields
         )
         self._adopt(fitted, posterior)
         return self
 
-    def _infer(
-        self,
-        recipe: Recipe,
-        frame: pd.DataFrame,
-        rows: Data,
-        method: Method | None,
-        checkpoint: PathLike | None,
-    ) -> tuple[Recipe, Posterior]:
-        """Complete the `recipe` from the options, and follow it."""
+    def _completed(
+        self, recipe: Recipe, table: Table, method: Method | None
+    ) -> tuple[Recipe, dict[str, str]]:
+        """`recipe` with its layers, and the summary's lines on how they were chosen."""
         hidden, notes = self.hidden if isinstance(self.hidden, str) else None, {}
-        if self.activation != "auto":
-            recipe = replace(recipe, activation=self.activation)
+        given: dict[str, Any] = {} if self.activation == "auto" else {"activation": self.activation}
+        if hidden not in ("auto", "evidence"):
+            given["hidden"] = _widths(self.hidden)
+        recipe = replace(recipe, **given)
         if hidden == "evidence":
-            recipe, notes["hidden"] = selection.by_evidence(recipe, rows, self.effort)
-        elif hidden != "auto":
-            recipe = replace(recipe, hidden=_widths(self.hidden))
-        elif method and method.most_hidden_layers:
+            recipe, notes["hidden"] = selection.by_evidence(recipe, self.effort)
+        elif hidden and method and method.most_hidden_layers:
             recipe = replace(recipe, hidden=recipe.hidden[: method.most_hidden_layers])
             notes["hidden"] = f"{len(recipe.hidden)} layer(s), the most that {method.name} takes"
-        posterior: Posterior
-        if (method, self.effort) == (None, "thorough") and thorough.suits(recipe, rows):
-            search = thorough.Search(
-                recipe, frame, rows, hidden == "auto", self.activation == "auto"
-            )
-            recipe, posterior = search.run(checkpoint)
-        else:
-            posterior = recipe.fit(
-                rows, method=self.method, effort=self.effort, checkpoint=checkpoint
-            )
-        posterior.notes |= notes
-        return recipe, posterior
+        elif (method, self.effort) == (None, "thorough") and thorough.suits(table.rows):
+            recipe, notes["recipe"] = thorough.choose(recipe, table, given)
+        return recipe, notes
 
     def predict_dist(self, X: Any, *, exposure: Any = None) -> Predictive:
         """The full predictive distribution, in float64 and the targets' own units.

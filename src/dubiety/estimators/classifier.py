@@ -10,9 +10,9 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
-from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.estimators.base import BayesianEstimator, Fitted, Targets
+from dubiety.estimators.design import Design
 from dubiety.estimators.validation import as_refusals, as_targets
 from dubiety.inference.method import Method
 from dubiety.model import likelihoods
@@ -97,7 +97,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
             classes, numbers = classes[order], order.argsort()[numbers]
         return torch.from_numpy(numbers), Targets(classes=classes.tolist(), dtype=classes.dtype.str)
 
-    def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
+    def _likelihood(self, design: Design, method: Method | None, seed: int) -> Likelihood:
         likelihood = (
             Categorical() if self.likelihood == "auto" else likelihoods.resolve(self.likelihood)
         )

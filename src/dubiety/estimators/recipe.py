@@ -1,41 +1,48 @@
 """The model of a table: everything but the method."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from dubiety import fitting
-from dubiety.data import Data
-from dubiety.estimators.networks import HIDDEN, dense_network
+from dubiety.estimators.design import Design
+from dubiety.estimators.networks import dense_network
 from dubiety.inference.posterior import Posterior
 from dubiety.model.likelihoods import Likelihood
-from dubiety.model.priors import Prior
-from dubiety.tables.encode import Encoder
+from dubiety.model.priors import Hierarchical, Prior
+from dubiety.runtime import storage
 
 
 @dataclass(frozen=True)
 class Recipe:
     """How the columns are read, the network and its probability model, and where it runs."""
 
-    encoder: Encoder
+    design: Design
     likelihood: Likelihood
     prior: Prior
     device: torch.device
     seed: int
     progress: bool | None
-    hidden: tuple[int, ...] = HIDDEN
+    hidden: tuple[int, ...]
     activation: str = "relu"
 
-    def widths(self, rows: Data) -> list[int]:
-        """Those of every layer, for such `rows`."""
-        return [self.encoder.width, *self.hidden, self.likelihood.outputs(rows.y)]
+    @property
+    def widths(self) -> list[int]:
+        """Those of every layer."""
+        design = self.design
+        return [len(design.scaled.groups), *self.hidden, self.likelihood.outputs(design.encoded.y)]
 
-    def network(self, rows: Data) -> nn.Module:
-        return dense_network(self.widths(rows), self.activation, self.seed).to(self.device)
-
-    def fit(self, rows: Data, **options: Any) -> Posterior:
-        """`fitting.fit`, on `rows` from the encoder."""
+    def fit(self, **options: Any) -> Posterior:
+        """`fitting.fit`, on the design's rows. The result takes rows from its encoder."""
+        scaled, prior = self.design.scaled, self.prior
+        if isinstance(prior, Hierarchical):
+            prior = replace(prior, groups=scaled.groups)
+        network = dense_network(self.widths, self.activation, self.seed).to(self.device)
         options |= {"seed": self.seed, "progress": self.progress, "distributed": False}
-        return fitting.fit(self.network(rows), rows, self.likelihood, prior=self.prior, **options)
+        posterior = fitting.fit(network, self.design.rows, self.likelihood, prior=prior, **options)
+        units = storage.moved(scaled.units, self.device)
+        units = replace(units, targets=posterior.predictor.units.targets)
+        posterior.predictor = replace(posterior.predictor, units=units)
+        posterior.notes |= {"inputs": scaled.note} if scaled.note else {}
+        return posterior

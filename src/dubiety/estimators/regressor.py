@@ -1,6 +1,6 @@
 """Regression on a table."""
 
-from functools import partial
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from dubiety.data.inputs import as_written
 from dubiety.errors import InputError
 from dubiety.estimators import shape
 from dubiety.estimators.base import BayesianEstimator, Targets
+from dubiety.estimators.design import Design
 from dubiety.estimators.networks import cross_fitted
 from dubiety.estimators.validation import as_refusals, as_targets
 from dubiety.inference.method import Method
@@ -111,7 +112,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
         remarks = [f"{len(wild)} wild value(s), such as {wild[0]:g}, pulled in"] if wild else []
         return values, Targets(remarks=remarks, range=span)
 
-    def _likelihood(self, rows: Data, method: Method | None, seed: int) -> Likelihood:
+    def _likelihood(self, design: Design, method: Method | None, seed: int) -> Likelihood:
         if self.likelihood != "auto":
             likelihood = likelihoods.resolve(self.likelihood)
             if likelihood.has_classes:
@@ -119,7 +120,13 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
             return likelihood
         if method and not method.takes(shape.SIMPLEST):
             return Gaussian()
-        return shape.choose(rows, partial(cross_fitted, seed=seed), seed)
+        if design.rough is not None and design.rough.shape[1] == 2:
+            return shape.choose(replace(design.rows, x=design.rough), lambda x, _: x, seed)
+
+        def rank(x: Tensor, scores: Tensor) -> Tensor:
+            return cross_fitted(Data(x, scores), seed, design.scaled.groups).to(scores)
+
+        return shape.choose(design.rows, rank, seed)
 
     def _finished(
         self, posterior: Posterior, rows: Data, method: Method | None

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from dubiety.data import Data
 from dubiety.estimators.recipe import Recipe
 from dubiety.laplace.method import Laplace
 from dubiety.model.likelihoods import Gaussian
@@ -13,7 +12,7 @@ CANDIDATES = ((30, 30, 30), (16, 16), (32,), (16,), (8,), (4,), ())
 _MARGIN = 1.0
 
 
-def by_evidence(recipe: Recipe, rows: Data, effort: str) -> tuple[Recipe, str]:
+def by_evidence(recipe: Recipe, effort: str) -> tuple[Recipe, str]:
     """`recipe` with the best hidden widths, and a line for the summary."""
     # Under constant normal noise the evidence is exact in the noise, and far quicker to find.
     plain = (
@@ -22,7 +21,7 @@ def by_evidence(recipe: Recipe, rows: Data, effort: str) -> tuple[Recipe, str]:
     structure, found = "auto", {}
     for hidden in CANDIDATES:
         posterior = replace(plain, hidden=hidden).fit(
-            rows, method=Laplace(structure=structure), effort=effort
+            method=Laplace(structure=structure), effort=effort
         )
         # Evidences are comparable only under one structure, which the largest network sets.
         structure, found[hidden] = posterior.results["structure"], posterior.log_evidence

@@ -51,7 +51,7 @@ def build_model(
     # A stated prior, or trained weights, refer to the user's own units.
     if prior.standardises and not pretrained:
         means = y if likelihood.outputs_are_means else None
-        units = Units.standardising(network, sample.x, means)
+        units = Units.standardising(network, sample.x if prior.standardises_inputs else None, means)
         if means is not None and units.targets is None:
             _require_reach(network, network.cast(units.inward(sample[:64].x)), y)
     unit = units.targets.scale if units.targets else y.new_ones(y.shape[1]).double()

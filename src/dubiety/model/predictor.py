@@ -39,6 +39,8 @@ class Predictor:
                 raise InputError(f"X lacks columns that the fit had: {', '.join(absent)}.")
             x = x[self.columns]
         x = rows.as_inputs(x)
+        if projection := self.units.projection:
+            return self, self.network.cast(self.units.inward(projection.checked(x)))
         network, shape = self.network.adapted_to(x), self.target_shape
         if network.output_shape != self.network.output_shape:
             shape = self.likelihood.target_shape(network.output_shape)

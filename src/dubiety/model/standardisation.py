@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dubiety.data import Inputs
+from dubiety.data import Inputs, describe
+from dubiety.errors import InputError
 from dubiety.network import Network
 
 
@@ -39,6 +41,28 @@ class Affine:
         return (values.double() - self.shift).div_(self.scale)
 
 
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """The `kept` ``(K,)`` columns of a matrix, and then its product with `mixing`."""
+
+    kept: Tensor
+    mixing: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self.mixing)
+        return torch.cat([x.index_select(1, self.kept), x @ self.mixing], 1)
+
+    def checked(self, x: Inputs) -> Tensor:
+        if not isinstance(x, Tensor) or x.shape[1:] != self.mixing.shape[:1]:
+            raise InputError(f"X is {describe(x)}, but the fit had {len(self.mixing):,} columns.")
+        return x
+
+    def fold(self, weight: Tensor) -> Tensor:
+        """A layer's matrices ``(..., units, inputs)``, for the columns before the projection."""
+        own, mixed = weight.to(self.mixing).tensor_split([len(self.kept)], -1)
+        return (mixed @ self.mixing.T).index_add(-1, self.kept, own)
+
+
 @dataclass(frozen=True)
 class Units:
     """The coordinates that inference works in.
@@ -49,9 +73,10 @@ class Units:
 
     inputs: Affine | None = None
     targets: Affine | None = None
+    projection: Projection | None = None  # which comes before `inputs`
 
     @classmethod
-    def standardising(cls, network: Network, x: Inputs, y: Tensor | None) -> "Units":
+    def standardising(cls, network: Network, x: Inputs | None, y: Tensor | None) -> "Units":
         inputs = targets = None
         first, heads, random = network.structure.first, network.routes(), network.layout.slots
         if first and first.weight in random and isinstance(x, Tensor):
@@ -67,6 +92,7 @@ class Units:
     def inward(self, x: Inputs) -> Inputs:
         if self.inputs is None or not isinstance(x, Tensor):
             return x
+        x = x if self.projection is None else self.projection(x)
         return self.inputs.inward(x.to(self.inputs.shift.device))
 
     def fold(self, network: Network, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -77,6 +103,8 @@ class Units:
             folded[first.weight] = folded[first.weight] / self.inputs.scale
             if first.bias:
                 folded[first.bias] = folded[first.bias] - folded[first.weight] @ self.inputs.shift
+            if self.projection:
+                folded[first.weight] = self.projection.fold(folded[first.weight])
         if self.targets:
             others = (0, math.prod(network.output_shape) + 1)  # noise offsets and dropped units
             scales, shifts = (

@@ -4,12 +4,13 @@ import hashlib
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numba
-from numba.core import caching, serialize
+from numba.core import caching, serialize, types
 
 from dubiety.runtime.files import replacing
 
@@ -33,6 +34,23 @@ def cached(calls: Sequence[ModuleType] = (), **options: Any) -> Callable[[Any], 
         return dispatcher
 
     return decorate
+
+
+def pointer(function: Any, *arguments: Any) -> Any:
+    """`function` for such `arguments`, as a value that a compiled loop can take and call.
+
+    The loop then need not be compiled with all of that function's code.
+    """
+    signature = tuple(map(numba.typeof, arguments))
+    function.compile(signature)
+    return _pointer(function, signature)
+
+
+@cache
+def _pointer(function: Any, signature: tuple[Any, ...]) -> Any:
+    found: Any = types.CompileResultWAP(function.overloads[signature])
+    found._numba_type_ = numba.typeof(found)  # which is slow to work out at each call
+    return found
 
 
 def _edition(*files: Any) -> int:

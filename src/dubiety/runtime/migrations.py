@@ -112,7 +112,7 @@ _FROM_VERSION_1: dict[str, Step] = {
     "Fitted": _fitted,
     "LogTarget": to("estimator.log_target", margin=(1.0, 3.0)),
     "Affine": to("units.affine"),
-    "Units": to("units"),
+    "Units": to("units", projection=None),
     "Calibration": to("likelihood.noise_scales", swing=2.0),
     "Gaussian": _continuous("likelihood.gaussian"),
     "Heteroscedastic": _continuous("likelihood.heteroscedastic"),

@@ -74,5 +74,6 @@ TAGS = {
     "table.tolerance": "tables.novelty:Tolerance",
     "units": "model.standardisation:Units",
     "units.affine": "model.standardisation:Affine",
+    "units.projection": "model.standardisation:Projection",
     "variational.normal": "variational.normal:VariationalNormal",
 }

@@ -95,9 +95,7 @@ class MarkovChains(Samples):
     """`Samples` with `diagnostics`, and an export to ArviZ."""
 
     @classmethod
-    def of(
-        cls, model: Model, chains: Chains, plan: training.Plan, sampling: str, **judging: Any
-    ) -> Self:
+    def of(cls, model: Model, chains: Chains, plan: object, sampling: str, **judging: Any) -> Self:
         """The posterior of a finished run, which `Diagnostics.of` judges."""
         diagnostics = Diagnostics.of(model, chains, **judging)
         notes = {

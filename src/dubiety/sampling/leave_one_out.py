@@ -6,8 +6,14 @@ draw by ``1 / p(y_i | draw)`` takes row ``i`` out of the fit (Vehtari, Gelman an
 """
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
+import torch
+from torch import Tensor
+
+from dubiety.data import Data
 from dubiety.inference import calibration
 from dubiety.inference.calibration import Calibration, Unseen
 from dubiety.inference.samples import Samples
@@ -21,6 +27,42 @@ _MOST_DRAWS, _FEWEST_DRAWS = 32, 8  # of each chain
 _MOST_ROWS, _MOST_VALUES = 1024, 1 << 21
 # The noise's factor comes out as low as this where new rows need none, so only the rest is applied.
 _NOISE_BIAS = 0.7
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """`draws` ``(draws, chains, D + H)``, and how they fit some of the training `rows`."""
+
+    draws: Tensor
+    rows: Data
+    f: Tensor
+    fit: Tensor  # (draws, chains, rows): the weighted log density
+
+    @classmethod
+    def of(cls, model: Model, draws: Tensor) -> "LeftOut":
+        network, states = model.network, draws.flatten(0, 1)
+        affordable = _MOST_VALUES // (len(states) * math.prod(network.output_shape))
+        rows = model.data.spread(max(4, min(_MOST_ROWS, affordable)))
+        f = network.forward_all(states, rows.x)
+        fit = weighted(model.likelihood.log_prob(f, rows.y, states[:, network.size :]), rows.weight)
+        return cls(draws, rows, f, fit.unflatten(0, draws.shape[:2]))
+
+    @property
+    def log_weights(self) -> Tensor:
+        """Those of the draws ``(draws * chains, rows)`` that leave each row out."""
+        return (-self.fit).log_softmax(0).flatten(0, 1) - math.log(self.draws.shape[1])
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """Each row's log density, had it been left out."""
+        return (self.log_weights + self.fit.flatten(0, 1)).logsumexp(0)
+
+    def log_joint(self, model: Model) -> Tensor:
+        """An estimate for each draw."""
+        weights, h = self.draws.flatten(0, 1).tensor_split([model.network.size], 1)
+        prior = model.prior.log_prob(weights) + model.likelihood.log_prior(h)
+        fit = self.fit.sum(2, dtype=torch.float64) * model.batch_factor(len(self.rows))
+        return fit + prior.view_as(fit)
 
 
 def calibrated(posterior: _Samples, model: Model) -> _Samples:
@@ -38,12 +80,8 @@ def calibrated(posterior: _Samples, model: Model) -> _Samples:
         or name not in calibration.adjustable(likelihood, h)
     ):
         return posterior
-    affordable = _MOST_VALUES // (len(states) * math.prod(network.output_shape))
-    rows = model.data.spread(max(4, min(_MOST_ROWS, affordable)))
-    f = network.forward_all(states, rows.x)
-    fit = weighted(likelihood.log_prob(f, rows.y, h), rows.weight).unflatten(0, draws.shape[:2])
-    log_weights = (-fit).log_softmax(0).flatten(0, 1) - math.log(draws.shape[1])
-    unseen = [Unseen(f, h, rows, log_weights)]
+    left_out = LeftOut.of(model, draws)
+    rows, unseen = left_out.rows, [Unseen(left_out.f, h, left_out.rows, left_out.log_weights)]
     best = calibration.measure(likelihood, unseen, [name])
     scores = [calibration.score(likelihood, unseen, factors) for factors in (best, Calibration())]
     factor = 1.0

@@ -31,8 +31,9 @@ class Inputs(nn.Module):
         self.width = last + 1
         self.standardise = _Standardise([column for column, _ in numbers])
         self.one_hot = _OneHot(categories, last) if categories else None
-        parts: list[_Cycles | _Ramps | _Hats | _Pools]
-        parts = [_Cycles(numbers), _Ramps(numbers), _Hats(numbers), _Pools(categories)]
+        parts: list[_Cycles | _Ramps | _Curves | _Hats | _Pools]
+        parts = [_Cycles(numbers), _Ramps(numbers), _Curves(numbers), _Hats(numbers)]
+        parts.append(_Pools(categories))
         self.parts = nn.ModuleList(part for part in parts if part.places)
 
         # The input that each column of `forward`'s concatenation is. None is for no input.
@@ -153,6 +154,42 @@ class _Ramps(nn.Module):
 
     def forward(self, numbers: Tensor, z: Tensor, labels: Tensor) -> Tensor:
         return self.rise.forward(z)
+
+
+class _Curves(nn.Module):
+    """The last inputs of `Ramped` columns. Each curve is padded with level pieces."""
+
+    source: Tensor
+    knots: Tensor
+    heights: Tensor
+    slopes: Tensor
+
+    def __init__(self, numbers: list[tuple[Number, int]]) -> None:
+        super().__init__()
+        self.places: list[int] = []
+        sources, curves = [], []
+        for source, (column, start) in enumerate(numbers):
+            if isinstance(column, Ramped):
+                self.places += range(start + column.span.stop, start + column.width)
+                sources += [source] * len(column.curves)
+                curves += column.curves
+        size = 1 + max((len(knots) for knots, _ in curves), default=0)
+        knots, heights = ([c[i] + c[i][-1:] * (size - len(c[i])) for c in curves] for i in (0, 1))
+        _hold(self, torch.int64, source=sources)
+        _hold(self, torch.float32, knots=knots, heights=heights)
+        self.register_buffer(
+            "slopes", (self.heights.diff() / self.knots.diff()).nan_to_num(0, 0, 0)
+        )
+
+    def forward(self, numbers: Tensor, z: Tensor, labels: Tensor) -> Tensor:
+        z = z.T.index_select(0, self.source).clamp(self.knots[:, :1], self.knots[:, -1:])
+        if torch.compiler.is_exporting():  # ONNX has no search
+            piece = (z[..., None] > self.knots[:, None]).sum(2)
+        else:
+            piece = torch.searchsorted(self.knots, z)
+        piece = (piece - 1).clamp(min=0)
+        start, height, slope = (t.gather(1, piece) for t in (self.knots, self.heights, self.slopes))
+        return (height + slope * (z - start)).T
 
 
 class _Hats(nn.Module):

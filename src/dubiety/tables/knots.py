@@ -8,15 +8,20 @@ import numpy as np
 from dubiety.errors import InputError
 from dubiety.tables.columns import Number
 
+# Sorted knots, and the height at each. It is straight between them, and level beyond.
+Curve = tuple[list[float], list[float]]
+
 
 @dataclass(frozen=True)
 class Ramped(Number):
     """A `Number`, followed by an input that rises from 0 to 1 over each interval between `knots`.
 
-    A missing value counts as the centre (Gorishniy et al. 2022, "piecewise linear encoding").
+    An input for each of its `curves` comes last. A missing value counts as the centre
+    (Gorishniy et al. 2022, "piecewise linear encoding").
     """
 
     knots: list[float] = field(default_factory=list)  # in standardised units
+    curves: list[Curve] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not (np.diff(self.knots).astype(np.float32) > 0).all():
@@ -24,15 +29,16 @@ class Ramped(Number):
 
     @property
     def width(self) -> int:
-        return super().width + len(self.knots[1:])
+        return super().width + len(self.knots[1:]) + len(self.curves)
 
     @property
     def span(self) -> slice:
         """The ramps' place among the column's inputs."""
-        return slice(super().width, self.width)
+        return slice(super().width, self.width - len(self.curves))
 
     def __str__(self) -> str:
-        return f"{super().__str__()}, with {len(self.knots)} knots"
+        knots = {*self.knots, *(knot for curve, _ in self.curves for knot in curve)}
+        return f"{super().__str__()}, with {len(knots)} knots"
 
 
 @dataclass(frozen=True)
@@ -40,18 +46,11 @@ class Knotted(Number):
     """A `Number`, followed by an input for each knot of each of its `grids`.
 
     A value shares a weight of 1 between the knots on either side of it (linear B-splines), and
-    beyond a grid the last knot takes it all. A missing value touches no knot.
+    beyond a grid the last knot takes it all. A missing value touches no knot. Only files of format
+    version 1 have these.
     """
 
     grids: list[list[float]] = field(default_factory=list)  # in standardised units
-
-    @classmethod
-    def at_quantiles(cls, column: Number, standardised: np.ndarray, counts: list[int]) -> Number:
-        """`column` with a grid of at most each of `counts` knots, if it has values enough."""
-        shares = [np.linspace(0, 1, count) for count in counts]
-        grids = [np.unique(np.quantile(standardised, q, method="nearest")) for q in shares]
-        kept = [grid.tolist() for grid in grids if len(grid) > 2]
-        return cls(**vars(column), grids=kept) if kept else column
 
     @property
     def width(self) -> int:

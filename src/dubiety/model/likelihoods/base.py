@@ -12,7 +12,9 @@ from torch import Tensor
 from dubiety.data import Data
 from dubiety.errors import InputError
 from dubiety.model.distributions.observation import LOG_ROOT_TWO_PI, PADDING, Observation
+from dubiety.model.likelihoods.compiled import Kernel
 from dubiety.model.standardisation import Affine
+from dubiety.runtime.jit import compilable
 
 Gradients = tuple[Tensor, Tensor]
 
@@ -127,6 +129,11 @@ class Likelihood(ABC):
         self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """A quicker `value_and_gradient`, if there is one."""
+        kernel = self.kernel(y.shape[1]) if compilable(f) else None
+        return kernel(f, y.to(f), h, weight) if kernel else None
+
+    def kernel(self, columns: int) -> Kernel | None:
+        """Any compiled `value_and_gradient`, for encoded targets of so many `columns`."""
         return None
 
     # Hyperparameters, and the start of a fit.
@@ -141,6 +148,13 @@ class Likelihood(ABC):
 
     def prior_gradient(self, h: Tensor) -> Tensor:
         return differentiate(self.log_prior, h)[0] if h.shape[1] else h
+
+    def normal_prior(self) -> Tensor | None:
+        """``(3, H)``: each hyperparameter's mode, and its precisions below and above that.
+
+        It is `None` unless that is all of `log_prior`.
+        """
+        return None
 
     def noise_levels(self, h: Tensor) -> Tensor:
         """A view of the hyperparameters that are logs of the noise's scale. There may be none."""

@@ -1,10 +1,10 @@
-"""The continuous likelihoods' log density and its gradient in closed form, compiled for the CPU.
+"""Log densities and their gradients in closed form, compiled for the CPU.
 
 In torch it is forty small operations, whose overhead is a fifth of a sampler's step.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -100,17 +100,47 @@ def location_scale(
             by_h[s, -1] = (degrees - 2) / 2 * (normaliser + by_df)
 
 
-def call(
-    kernel: Any, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None, *settings: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The value and the two gradients that `kernel` fills in. It takes arrays with rows last."""
-    outputs = np.ascontiguousarray(f.numpy().transpose(0, 2, 1))
-    targets, hyper = np.ascontiguousarray(y.numpy().T), h.numpy().copy()
-    weights = np.ones_like(targets[0]) if weight is None else np.ascontiguousarray(weight.numpy())
-    value, by_f, by_h = np.zeros(len(outputs)), np.empty_like(outputs), np.empty_like(hyper)
-    kernel(outputs, targets, hyper, weights, value, by_f, by_h, *settings)
-    return (
-        torch.from_numpy(value),
-        torch.from_numpy(by_f.transpose(0, 2, 1)),
-        torch.from_numpy(by_h),
-    )
+@cached(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
+def categorical(f: Any, y: Any, h: Any, weight: Any, value: Any, by_f: Any, by_h: Any) -> None:
+    """One label for each row."""
+    real, label, rows = f.dtype.type, y[0], len(weight)
+    top, total = np.empty_like(weight), np.empty_like(weight)
+    for s in range(len(f)):
+        for i in range(rows):
+            top[i], total[i] = f[s, 0, i], 0
+        for logit in f[s]:
+            for i in range(rows):
+                top[i] = max(top[i], logit[i])
+        for c in range(f.shape[1]):
+            for i in range(rows):
+                by_f[s, c, i] = exp(f[s, c, i] - top[i])
+                total[i] += by_f[s, c, i]
+        for c in range(f.shape[1]):
+            fit = 0.0
+            for i in range(rows):
+                chosen = weight[i] if label[i] == real(c) else real(0)
+                by_f[s, c, i] = chosen - weight[i] * by_f[s, c, i] / total[i]
+                fit += chosen * (f[s, c, i] - top[i] - log(total[i]))
+            value[s] += fit
+
+
+class Kernel(NamedTuple):
+    """A `function` with the arguments of `categorical`, and then its own `settings`."""
+
+    function: Any
+    settings: tuple[Any, ...] = ()
+
+    def __call__(
+        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The value and the two gradients. The function takes arrays with rows last."""
+        outputs = np.ascontiguousarray(f.numpy().transpose(0, 2, 1))
+        targets, hyper = np.ascontiguousarray(y.numpy().T), h.numpy().copy()
+        weights = np.ones_like(targets[0]) if weight is None else weight.contiguous().numpy()
+        value, by_f, by_h = np.zeros(len(outputs)), np.empty_like(outputs), np.empty_like(hyper)
+        self.function(outputs, targets, hyper, weights, value, by_f, by_h, *self.settings)
+        return (
+            torch.from_numpy(value),
+            torch.from_numpy(by_f.transpose(0, 2, 1)),
+            torch.from_numpy(by_h),
+        )

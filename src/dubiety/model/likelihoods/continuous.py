@@ -18,7 +18,6 @@ from dubiety.model.distributions.support import coarse_step
 from dubiety.model.likelihoods import compiled
 from dubiety.model.likelihoods.base import Likelihood
 from dubiety.model.standardisation import Affine
-from dubiety.runtime.jit import compilable
 from dubiety.runtime.storage import UNSAVED
 
 # Input-dependent noise stays within a factor exp(_SWING) of the overall level, however far an
@@ -184,23 +183,13 @@ class Continuous(Likelihood):
         offset = np.array(scales.offset.tolist())
         return Head(zero, offset, zero, 0.0, scales.floor.item(), float(scales.swing))
 
-    def _compiled(
-        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
-        if not compilable(f):
-            return None
-        scales, targets = self.scales, y.shape[1]
+    def kernel(self, columns: int) -> compiled.Kernel:
+        scales = self.scales
         base, floor = scales.offset.numpy(), scales.floor.numpy()
-        if len(base) < targets:
-            base, floor = base.repeat(targets), floor.repeat(targets)
-        settings = (
-            base,
-            floor,
-            h.shape[1] - self.learns_tails,
-            scales.swing,
-            float(self.fixed_df or 0),
-        )
-        return compiled.call(compiled.location_scale, f, y, h, weight, *settings)
+        if len(base) < columns:
+            base, floor = base.repeat(columns), floor.repeat(columns)
+        levels, df = len(scales.mean) - self.learns_tails, float(self.fixed_df or 0)
+        return compiled.Kernel(compiled.location_scale, (base, floor, levels, scales.swing, df))
 
     def log_prior(self, h: Tensor) -> Tensor:
         c = self.scales
@@ -217,6 +206,10 @@ class Continuous(Likelihood):
         if self.is_built_in and self.noise_prior is None:
             return (self.scales.mean - h).mul_(self.scales.precision)
         return super().prior_gradient(h)
+
+    def normal_prior(self) -> Tensor | None:
+        mean, precision = self.scales.mean, self.scales.precision
+        return torch.stack([mean, precision, precision]) if self.noise_prior is None else None
 
     def noise_levels(self, h: Tensor) -> Tensor:
         return h[:, :-1] if self.learns_tails else h

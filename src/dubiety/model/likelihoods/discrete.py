@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubiety.errors import InputError
 from dubiety.model.distributions.observation import PADDING, Choices
+from dubiety.model.likelihoods import compiled
 from dubiety.model.likelihoods.base import Gradients, Likelihood, require_whole, weighted
 
 
@@ -59,6 +60,12 @@ class Categorical(Likelihood):
             return weighted(self.as_outputs(slopes.mul_(y[..., None] != PADDING)), weight), h
         chosen = y.mT == torch.arange(f.shape[2], device=f.device)[:, None]
         return weighted(f.mT.softmax(1).neg_().add_(chosen).mT, weight), h
+
+    def kernel(self, columns: int) -> compiled.Kernel | None:
+        return None if self.classes else compiled.Kernel(compiled.categorical)
+
+    def normal_prior(self) -> Tensor:
+        return torch.zeros(3, 0, device="cpu")
 
     def for_network(self, y: Tensor, output_shape: tuple[int, ...], final: str | None) -> Self:
         shapes = {-1: output_shape[:-1], 1: output_shape[1:]} if len(output_shape) > 1 else {}

@@ -21,7 +21,6 @@ from dubiety.model.distributions.transform import FAR, Transform
 from dubiety.model.likelihoods import compiled, compiled_mixture
 from dubiety.model.likelihoods.base import Likelihood, normal_log_prior
 from dubiety.model.standardisation import Affine
-from dubiety.runtime.jit import compilable
 
 # The prior of a change in a log scale is normal, with these standard deviations below and above
 # zero. The first scales are a rough fit's, so too large; and an idle component must not swell.
@@ -133,12 +132,8 @@ class Mixture(Likelihood):
     def log_prob(self, f: Tensor, y: Tensor, h: Tensor) -> Tensor:
         return self.given(f, h).encoded_log_prob(y.to(f))
 
-    def _compiled(
-        self, f: Tensor, y: Tensor, h: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
-        if not compilable(f):
-            return None
-        return compiled.call(compiled_mixture.gradient, f, y, h, weight, *self._settings)
+    def kernel(self, columns: int) -> compiled.Kernel:
+        return compiled.Kernel(compiled_mixture.gradient, self._settings)
 
     def start(self, f: Tensor, y: Tensor) -> Tensor:
         """Each component is at least as wide as the rows' distance from the nearest of them."""
@@ -162,6 +157,10 @@ class Mixture(Likelihood):
         slopes = (h / -(_NARROWER**2)).minimum(h / -(_WIDER**2))
         slopes[:, -1] = self.tail - h[:, -1]
         return slopes
+
+    def normal_prior(self) -> Tensor:
+        levels = [(0.0, _NARROWER**-2, _WIDER**-2)] * len(self.locs)
+        return torch.tensor([*levels, (self.tail, 1.0, 1.0)], device="cpu").T
 
     def noise_levels(self, h: Tensor) -> Tensor:
         return h[:, :-1]

@@ -31,6 +31,10 @@ class Prior(ABC):
     # Whether it is meant for standardised inputs and targets, and not for the user's own units.
     standardises: ClassVar[bool] = False
 
+    @property
+    def standardises_inputs(self) -> bool:
+        return self.standardises
+
     @abstractmethod
     def bind(self, layout: Layout, like: Tensor) -> Density:
         """The density over `layout`'s weights, with the dtype and device of `like`."""

@@ -1,7 +1,7 @@
 """The default prior, whose scales are learned."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,11 +27,18 @@ class Hierarchical(Prior):
     Args:
         shape: The Gamma's. A larger one holds the precisions nearer to their start.
         ard: Whether each input has a precision of its own (automatic relevance determination).
+        groups: A number from 0 for each input. Those with the same number share a precision, as
+            the labels of one column should. The inputs are then taken in the scale that they have.
     """
 
     standardises = True
     shape: float = 1.0
     ard: bool = True
+    groups: tuple[int, ...] | None = field(default=None, repr=False)
+
+    @property
+    def standardises_inputs(self) -> bool:
+        return self.groups is None
 
     def __post_init__(self) -> None:
         require_positive("shape", self.shape)
@@ -42,7 +49,7 @@ class Hierarchical(Prior):
         for slot in layout:
             group = torch.zeros(slot.shape, dtype=torch.long)
             if slot.reads_input and self.ard:
-                group += torch.arange(slot.shape[1])
+                group += self._input_groups(slot.shape[1])
             elif slot.writes_output:
                 group += torch.arange(slot.shape[0])[:, None]
             hidden = len(slot.shape) > 1 and not (slot.reads_input or slot.writes_output)
@@ -51,6 +58,13 @@ class Hierarchical(Prior):
         return GroupDensity(
             torch.cat(groups).to(like.device), like.new_tensor(variances), self.shape
         )
+
+    def _input_groups(self, inputs: int) -> Tensor:
+        if self.groups is None:
+            return torch.arange(inputs)
+        if len(self.groups) != inputs:
+            raise InputError(f"groups has {len(self.groups):,} entries, for {inputs:,} inputs.")
+        return torch.tensor(self.groups).unique(return_inverse=True)[1]
 
 
 class GroupDensity:
@@ -69,7 +83,8 @@ class GroupDensity:
         self._constant = float(terms.sum()) - 0.5 * len(group) * math.log(math.pi)
 
     @cached_property
-    def _compiled(self) -> tuple[np.ndarray, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """What `spreads` takes, and the numerators that turn those into precisions."""
         return _runs(self.group.numpy()), self._rates.numpy(), self._shapes.numpy()
 
     @cached_property
@@ -87,7 +102,7 @@ class GroupDensity:
 
     def add_gradient(self, weights: Tensor, total: Tensor) -> None:
         if compilable(weights) and total.stride(1) == 1:
-            _add_group_gradient(weights.numpy(), total.numpy(), *self._compiled)
+            _add_group_gradient(weights.numpy(), total.numpy(), *self.arrays)
             return
         each = self.precisions(weights).gather(1, self.group.expand_as(weights))
         total.addcmul_(weights, each, value=-1)
@@ -99,7 +114,7 @@ class GroupDensity:
     def _spread(self, weights: Tensor) -> Tensor:
         """Twice the rate ``(S, G)`` of each precision's Gamma, given the weights."""
         if compilable(weights) and not weights.requires_grad:
-            return torch.from_numpy(_spreads(weights.numpy(), *self._compiled[:2])).to(weights)
+            return torch.from_numpy(spreads(weights.numpy(), *self.arrays[:2])).to(weights)
         # A GPU's `scatter_add` would be slow on large groups, and would not repeat bit for bit.
         order, sizes, lengths = self._sorted
         parts = zip(weights.square()[:, order].split(lengths, 1), sizes, strict=True)
@@ -123,25 +138,25 @@ _COMPILE: Any = {"fastmath": {"contract", "reassoc", "nsz"}}
 
 
 @cached(**_COMPILE)
-def _spreads(weights: Any, runs: Any, rates: Any) -> Any:
-    spreads = np.empty((len(weights), len(rates)))
+def spreads(weights: Any, runs: Any, rates: Any) -> Any:
+    found = np.empty((len(weights), len(rates)))
     for s in range(len(weights)):
-        w, spreads[s] = np.ascontiguousarray(weights[s]), rates
+        w, found[s] = np.ascontiguousarray(weights[s]), rates
         for start, stop, group, rises in runs:
             if rises:
                 for i in range(stop - start):
-                    spreads[s, group + i] += w[start + i] * w[start + i]
+                    found[s, group + i] += w[start + i] * w[start + i]
                 continue
             squares = w.dtype.type(0)
             for i in range(start, stop):
                 squares += w[i] * w[i]
-            spreads[s, group] += squares
-    return spreads
+            found[s, group] += squares
+    return found
 
 
 @cached(**_COMPILE)
 def _add_group_gradient(weights: Any, total: Any, runs: Any, rates: Any, shapes: Any) -> None:
-    precisions = (shapes / _spreads(weights, runs, rates)).astype(weights.dtype)
+    precisions = (shapes / spreads(weights, runs, rates)).astype(weights.dtype)
     for s in range(len(weights)):
         w, g = np.ascontiguousarray(weights[s]), np.ascontiguousarray(total[s])
         for start, stop, group, rises in runs:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
@@ -122,6 +123,18 @@ class Dense:
             return torch.from_numpy(out)
 
         return outputs, pull
+
+    def packed(self, x: np.ndarray) -> np.ndarray:
+        """Rows ``(N, K)`` as the tiles that `kernel.run` reads."""
+        tiles = self._tiles(len(x))
+        kernel.pack(x, tiles)
+        return tiles
+
+    def arrays(self, size: int, tiles: int) -> tuple[Any, ...]:
+        """For `kernel.with_buffers`, on one vector of this `size` and so many `tiles`."""
+        space = self._workspace(1, size, tiles, 1)
+        shared = (self._table, self._constants, *self._uncompressed)
+        return *shared, space.records, space.tables, space.scratch
 
     def _outputs_of(self, w: np.ndarray, x: Tensor, threads: int, space: _Workspace) -> Tensor:
         # The kernel works on raw addresses, so nothing of another size or type may reach it.

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from dubiety.network.compiled import simd, sparse
 from dubiety.network.compiled.simd import GATE, RECTIFY, SCALE, STORE, TILE, address, uncounted
@@ -153,3 +154,11 @@ def run(threads: int, backward: bool, arrays: Any) -> None:
     else:
         for thread in numba.prange(threads):
             _share(np.int64(thread), threads, backward, arrays)
+
+
+@register_jitable(inline="always")
+def with_buffers(own: Any, tiles: Any, weights: Any, outputs: Any, gradients: Any) -> Any:
+    """The `arrays` of `run`, from those that `Dense.arrays` gives and the caller's."""
+    layers, constants, starts, columns, values, records, tables, scratch = own
+    shared = (layers, constants, tiles, starts, columns, values)
+    return (*shared, weights, records, tables, outputs, scratch, gradients)
