@@ -217,14 +217,14 @@ def _labelled(
 
 def _ordered(y: np.ndarray, target: str) -> np.ndarray:
     """Classes as the whole numbers that they spell, which gives them an order."""
-    try:
-        return y.astype(int)
-    except ValueError:
-        if len(set(y)) == 2:
-            return y
+    numbers = pd.to_numeric(y, errors="coerce")
+    if np.isfinite(numbers).all() and (numbers % 1 == 0).all():
+        return np.asarray(numbers, int)
+    if len(set(y)) > 2:
         raise InputError(
             f"--likelihood ordinal needs ordered classes. Write {target!r} as whole numbers."
-        ) from None
+        )
+    return y
 
 
 def _named_roles(
