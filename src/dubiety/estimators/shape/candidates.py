@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -51,15 +52,15 @@ class Candidates:
         if rows.censored is not None:  # the rows stop where they were last seen, and show no cap
             support, most = replace(support, high=math.inf), math.inf
         rest = y[~torch.isin(y, y.new_tensor(support.atoms))]
-        values = rest if len(rest.unique()) > 1 else y
+        values = rest if len(rest) and rest.min() < rest.max() else y
         return cls(values, support, float(y.min()), most, is_counts, exposure, saturation)
 
     def likelihood(self, transform: Transform, **bounds: float) -> Mixture:
         """One hump on this scale. No scale may fall far below the gaps between repeated values."""
-        z = transform.inward(self.values)
-        distinct = z.unique()
-        repeats = 1 - len(distinct) / len(z)
-        gap = float(distinct.diff().median()) if len(distinct) > 1 else 0.0
+        gaps = transform.inward(self._distinct).diff()
+        gaps = gaps[gaps > 0]
+        repeats = 1 - (len(gaps) + 1) / len(self.values)
+        gap = float(gaps.median()) if len(gaps) else 0.0
         floor = max(1e-4, gap * (0.05 if self.support.step else 0.4 * repeats))
         logits = (0.0,) * (1 + len(self.support.atoms))
         support = _tightest(self.support, Support(**bounds))  # type: ignore[arg-type]
@@ -72,6 +73,10 @@ class Candidates:
             saturation=self.saturation,
         )
 
+    @cached_property
+    def _distinct(self) -> Tensor:
+        return torch.from_numpy(np.unique(self.values.numpy()))
+
     def opened(self) -> Self:
         """Without the ends of a grid that only its counts suggest. `bounded` judges those."""
         support = self.support
@@ -83,19 +88,20 @@ class Candidates:
 
     def bounded(self, trial: Trial, rows: int, ends: Support) -> Self:
         """These candidates, within any usual limit or `ends` that `trial` would often pass."""
-        support, family = self.support, trial.likelihood.given(trial.f, trial.h)
+        f = torch.from_numpy(trial.f)
+        support, family = self.support, trial.likelihood.given(f, torch.from_numpy(trial.h))
 
         def up_to(value: float) -> float:
-            return float(family.pooled_cdf(torch.full_like(trial.f[0, :, :1], value)).mean())
+            return float(family.pooled_cdf(torch.full_like(f[0, :, :1], value)).mean())
 
         def is_possible(value: float) -> bool:
             return (
                 not support.step or abs(math.remainder(value - support.origin, support.step)) < 1e-9
             )
 
-        if rows * up_to(max(ends.low - support.step, -1e300)) > _MISSED:
+        if ends.low > support.low and rows * up_to(ends.low - support.step) > _MISSED:
             support = replace(support, low=ends.low)
-        if rows * (1 - up_to(min(ends.high, 1e300))) > 2 * _MISSED:
+        if ends.high < support.high and rows * (1 - up_to(ends.high)) > 2 * _MISSED:
             support = replace(support, high=ends.high)
         passed = 0.0  # 1 is judged by what lies between it and 0
         for limit in (0.0, 1.0) if self.least >= 0 else (-1.0,):

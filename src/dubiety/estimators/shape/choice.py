@@ -104,7 +104,7 @@ def _for_target(rows: Data, rank: Ranker, seed: int) -> Likelihood:
     target = Candidates.of(rows)
     if target.is_counts and rows.censored is None and float(rows.y[rows.y > 0].median()) < 20:
         return NegativeBinomial()  # no density can stand in for such small counts
-    if len(rows) < _FEWEST_ROWS or len(target.values.unique()) < 2:
+    if len(rows) < _FEWEST_ROWS or target.values.min() == target.values.max():
         return target.untried()
     ends, target, identity = target.support, target.opened(), Transform().fitted(target.values)
     some = _some(rows, seed)
@@ -135,7 +135,7 @@ def _some(rows: Data, seed: int) -> Data:
 
 def _has_uneven_levels(y: Tensor) -> bool:
     """Whether one target takes only a few values, each of them often, that fill no grid."""
-    values, counts = y.unique(return_counts=True)
+    values, counts = np.unique(y.numpy(), return_counts=True)
     if y[0].numel() > 1 or not 2 < len(values) <= _MOST_LEVELS or counts.min() < _LEAST_REPEATS:
         return False
     step = grid_step(y.numpy())
