@@ -19,7 +19,7 @@ from torch.distributions import Distribution, Independent, transform_to
 from dubiety.errors import UndefinedError
 from dubiety.model.distributions import pooling
 from dubiety.model.distributions.observation import Numeric
-from dubiety.runtime import randomness
+from dubiety.runtime import budget, randomness
 
 # The table has this many points to each side of its centre, and mixes at most so many draws.
 _HALF, _TABLE_DRAWS = 160, 128
@@ -140,10 +140,10 @@ class FromTorch(Numeric):
         points = points.clamp(min=float(torch.as_tensor(lowest).min()) - 1)
         lengths = points.diff(dim=0, prepend=points[:1] - 1)
         middles = points - (lengths - 1).clamp(min=0) / 2
-        low = torch.stack([self.pooled_density(point) for point in middles.floor()])
+        low = self._densities(middles.floor())
         high = low
         if (lengths > 1).any():
-            high = torch.stack([self.pooled_density(point) for point in middles.ceil()])
+            high = self._densities(middles.ceil())
         each = (low + high) / 2
         total = (each * lengths).cumsum(0)
         # Within a run the steps are smoothed, and after a single number there is just its own.
@@ -160,7 +160,7 @@ class FromTorch(Numeric):
         free = centre + spread * (3 * t + 6 * t**3).sinh()
         points = outward(free)
         slopes = outward.log_abs_det_jacobian(free, points).exp()
-        density = torch.stack([self.pooled_density(point) for point in points]) * slopes
+        density = self._densities(points) * slopes
         density = density.nan_to_num(0, 0)
         total = torch.cat([0 * density[:1], torch.cumulative_trapezoid(density, free, dim=0)])
         if ((total[-1] - 1).abs() > 0.05).any():
@@ -174,6 +174,19 @@ class FromTorch(Numeric):
             points.where(inside, math.inf).amin(0), points.where(inside, -math.inf).amax(0)
         )
         return points, total / total[-1], total / total[-1]
+
+    def _densities(self, points: Tensor) -> Tensor:
+        """`pooled_density` at `points` ``(G, N, O)``, with the terms that they share found once."""
+        draws, (_, rows, targets) = len(self.f), points.shape
+        size, found = max(1, budget.BLOCK_BYTES // (8 * len(points) * draws * targets)), []
+        for span in budget.spans(rows, size):
+            with unchecked():
+                made = FromTorch(self.make, self.f[:, span])._made
+                y = points[:, None, span].expand(-1, draws, -1, -1)
+                values = y.reshape(len(points), *made.batch_shape)
+                each = made.log_prob(values).exp().where(made.support.check(values), 0)
+            found.append(each.view(y.shape).mean(1))
+        return torch.cat(found, 1)
 
     def _extent(self, inward: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """The mixture's rough centre and spread, from draws: its moments need not exist."""
