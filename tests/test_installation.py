@@ -5,11 +5,17 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
+
+
+def assert_covers(printed):
+    assert 0.8 < float(re.search(r"coverage +(\S+)", printed)[1]) < 0.98
 
 
 @pytest.mark.slow
@@ -28,8 +34,32 @@ def test_installed_demo(source, tmp_path):
     assert (
         Path(home.stdout.strip()).with_name("py.typed").samefile(tmp_path / "site/dubiety/py.typed")
     )
-    printed = run(tmp_path / "site/bin/dubiety", "demo", env=environment).stdout
-    assert 0.8 < float(re.search(r"coverage +(\S+)", printed)[1]) < 0.98
+    assert_covers(run(tmp_path / "site/bin/dubiety", "demo", env=environment).stdout)
+
+
+@pytest.mark.slow
+def test_the_demo_with_the_lowest_version_of_each_dependency(tmp_path):
+    """It downloads about 3 GB, most of which is torch's CUDA libraries."""
+    from uv import find_uv_bin
+
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    home = tmp_path / "lowest"
+
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    uv, python = (find_uv_bin(), "--no-cache"), ("--python", home / "bin/python")
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    try:
+        run(*uv, "venv", "--python", sys.executable, home)
+        run(*uv, "pip", "install", *python, "--resolution", "lowest-direct", ROOT, *needs)
+        installed = dict(re.findall(r"(\S+)==(\S+)", run(*uv, "pip", "freeze", *python)))
+        bounds = {name: Version(bound) for name, bound in (need.split(">=") for need in needs)}
+        assert {name: Version(installed[name]) for name in bounds} == bounds
+        assert "predict" in run(home / "bin/dubiety", "--help")
+        assert_covers(run(home / "bin/dubiety", "demo"))
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
 
 
 @pytest.mark.slow
