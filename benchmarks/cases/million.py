@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
-from benchmarks import harness
+from benchmarks import boosting, harness
 
-SIZES, TEST_ROWS, BATCH = (100_000, 1_000_000), 20_000, 1000
-# NGBoost's defaults, and fewer and bolder trees, which let it take more rows.
-BOOSTING = {"ngboost": (500, 0.01, 3), "ngboost-bold": (150, 0.1, 3)}
+SIZES, TEST_ROWS, BATCH = (10_000, 100_000, 1_000_000), 20_000, 1000
 
 
 def table(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -50,30 +49,18 @@ def ours(name: str, rows: int) -> tuple[object, ...]:
         )
         predict = posterior.predict
     memory, (x, y) = peak(), table(TEST_ROWS, 0)
-    p = predict(x)
-    return (
-        rows,
-        seconds,
-        memory,
-        dubiety.metrics.log_likelihood(p, y),
-        dubiety.metrics.coverage(p, y),
-    )
+    return rows, seconds, memory, *scores(predict(x).quantile(boosting.LEVELS).numpy(), y)
 
 
-def ngboost(name: str, seconds: float) -> tuple[object, ...]:
-    """On as many rows as a pilot run says that it can manage in so many `seconds`."""
-    from ngboost import NGBRegressor
-    from sklearn.tree import DecisionTreeRegressor
+def catboost(rows: int, cores: int) -> tuple[object, ...]:
+    (x, y), (new, actual) = table(rows, 1), table(TEST_ROWS, 0)
+    model, seconds = harness.timed(partial(boosting.CatBoost, pd.DataFrame(x), y, cores))
+    quantiles = model.quantiles(model.predict(pd.DataFrame(new)))
+    return rows, seconds, peak(), *scores(quantiles, actual)
 
-    trees, rate, depth = BOOSTING[name]
-    base = DecisionTreeRegressor(max_depth=depth)
-    make = partial(NGBRegressor, Base=base, learning_rate=rate, verbose=False, random_state=0)
-    pilot = harness.timed(partial(make(n_estimators=4).fit, *table(5000, 1)))[1]
-    rows = int(5000 * seconds / (pilot * trees / 4))
-    model, taken = harness.timed(partial(make(n_estimators=trees).fit, *table(rows, 1)))
-    x, y = table(TEST_ROWS, 0)
-    p = model.pred_dist(x)
-    return rows, taken, peak(), p.logpdf(y).mean(), np.mean(abs(p.cdf(y) - 0.5) < 0.45)
+
+def scores(quantiles: np.ndarray, y: np.ndarray) -> tuple[str, float]:
+    return f"{boosting.crps(quantiles, y):.4f}", ((quantiles[2] <= y) & (y <= quantiles[-3])).mean()
 
 
 def predicting(rows: int, draws: int) -> tuple[object, ...]:
@@ -86,20 +73,17 @@ def predicting(rows: int, draws: int) -> tuple[object, ...]:
 
 
 def run(options: harness.Options) -> None:
-    harness.header("job", "rows", "seconds", "peak MB", "log-likelihood", "90% covers")
-    wanted = options.methods or ["estimator", *BOOSTING, "stream", "predict"]
-    seconds = 300.0  # NGBoost's allowance, until a fit of ours has been timed
+    harness.header("job", "rows", "seconds", "peak MB", "CRPS", "90% covers")
+    wanted = options.methods or ["estimator", "catboost", "stream", "predict"]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in wanted:
-            if name in BOOSTING:
-                harness.row([name, *pool.apply(ngboost, (name, seconds))])
+            if name == "catboost":
+                harness.row([name, *pool.apply(catboost, (SIZES[-1], options.cores))])
             elif name == "predict":
                 for draws in (16, 160):
                     harness.row(
-                        [f"predict, {draws} draws", *pool.apply(predicting, (SIZES[1], draws))]
+                        [f"predict, {draws} draws", *pool.apply(predicting, (SIZES[-1], draws))]
                     )
             else:
-                for rows in SIZES + (4_000_000,) * (name == "stream"):
-                    found = pool.apply(ours, (name, rows))
-                    harness.row([name, *found])
-                    seconds = found[1]
+                for rows in (*SIZES[1:], 4_000_000) if name == "stream" else SIZES:
+                    harness.row([name, *pool.apply(ours, (name, rows))])

@@ -35,7 +35,7 @@ def score(name: str, split: uci.Split, effort: str) -> dict[str, Any]:
         "rmse": metrics.rmse(p, y),
         "coverage": metrics.coverage(p, y),
         "seconds": seconds,
-        "design": model.posterior_.notes.get("design"),
+        "recipe": model.posterior_.notes.get("recipe"),
     }
 
 

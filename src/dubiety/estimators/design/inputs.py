@@ -22,7 +22,7 @@ from dubiety.tables.parse import Values
 
 _MOST_TARGETS = 8
 _FEWEST_ROWS, _MOST_ROWS = 100, 10_000  # on which to look for detail
-_LEAST_GAIN, _MOST_DETAILED = 3.0, 8  # nats; and columns
+_LEAST_GAIN, _MOST_DETAILED = 2.0, 8  # nats beyond the luck of the best column; and columns
 # Residuals are judged against at least this noise, since the real fit will do far better on a
 # clean table than the quick one.
 _LEAST_NOISE = 0.3
@@ -141,7 +141,7 @@ class _Draft:
         gains = np.array([further.unevenness(self.z[c.name][some], *given) for _, c in numbers])
         gains = gains.reshape(-1, 2)
         ranks = (-gains).argsort(0, kind="stable").argsort(0)
-        needs = (gains > _LEAST_GAIN) & (ranks < _MOST_DETAILED)
+        needs = (gains > _LEAST_GAIN + np.log(1 + len(numbers))) & (ranks < _MOST_DETAILED)
         every = min(style.ramps, _ALL_RAMPS // max(1, len(numbers)))
         for (i, column), (ramps, values) in zip(numbers, needs, strict=True):
             z = self.z[column.name]
