@@ -16,7 +16,7 @@ from dubiety.data import Data, column_names
 from dubiety.data.weights import as_censored, as_exposure, as_weights, with_weights
 from dubiety.errors import InputError, require_count
 from dubiety.estimators import selection, thorough, validation
-from dubiety.estimators.design import Design, Table
+from dubiety.estimators.design import Design, Style, Table
 from dubiety.estimators.networks import dense_network, usual_hidden
 from dubiety.estimators.recipe import Recipe
 from dubiety.estimators.validation import NotFittedError, as_device, as_frame, as_targets
@@ -135,7 +135,10 @@ class BayesianEstimator(BaseEstimator, ABC):
             rows if rows.weight is None else with_weights(replace(rows, weight=None), rows.weight)
         )
         table = Table(*Encoder.with_values(frame), frame, rows)
-        design = Design.of(table, seed)
+        plain = (
+            self.hidden == "evidence" if isinstance(self.hidden, str) else not np.size(self.hidden)
+        )
+        design = Design.of(table, seed, Style(plain=plain))
         likelihood = self._likelihood(design, method, seed)
         recipe = Recipe(
             design, likelihood, prior, device, seed, self.progress, usual_hidden(len(rows))

@@ -38,7 +38,11 @@ def choose(recipe: Recipe, table: Table, given: dict[str, Any]) -> tuple[Recipe,
 
     def varied(name: str, rows: Table) -> Recipe:
         style, fields = variants[name]
-        return replace(recipe, design=Design.of(rows, recipe.seed, style), **fields | given)
+        return replace(
+            recipe,
+            design=Design.of(rows, recipe.seed, replace(style, plain=given.get("hidden") == ())),
+            **fields | given,
+        )
 
     def trial(name: str) -> Tensor:
         rival = varied(name, kept)

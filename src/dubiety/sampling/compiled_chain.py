@@ -19,6 +19,7 @@ _MEMORY = 100  # steps, for the masses
 _AVERAGED = 0.3  # the time over which a draw is averaged, where a swing takes 2 pi
 _PRIOR_EVERY = 8  # steps between updates of the prior's precisions
 _CLIP = 5.0  # standard deviations of a preconditioned gradient
+_LEAST_NOISE = 10.0  # in logs below its mode: a target without noise would outrun single precision
 _TINY = 1e-20  # keeps an idle weight's curvature clear of denormals
 # The rows of a chain's array. A draw is the running average, which is free of the batches' jitter.
 POSITION, MOMENTUM, CURVATURE, PRECISION, AVERAGE, ROWS = range(6)
@@ -83,3 +84,5 @@ def advance(
             real(1 / min(_MEMORY, taken + t + 1)),
         )
         _move(chain, slope[0], mode, pool[steps.offset[t] :], settings)
+        for i in range(len(joint.group), len(mode)):
+            state[0, i] = max(state[0, i], mode[i] - _LEAST_NOISE)

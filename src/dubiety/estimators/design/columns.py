@@ -11,6 +11,7 @@ from dubiety.tables.knots import Curve, Ramped
 
 MOST_LEVELS = 64  # that have an input each
 _COMMON, _FEWEST_ROWS = 0.005, 20  # what a level needs for one, in a column with more
+TELLING = 8  # rows, from which a network may learn to tell a label
 _UNSEEN, _MOST_UNSEEN = 200, 0.05  # rows that must look as if their label were new
 # A number is skewed if its correlation with its ranks is below this.
 _SKEWED = 0.9
@@ -39,7 +40,8 @@ def with_effects(
     """
     table = np.column_stack([effects.table, effects.doubt])
     new = np.append(0 * table[0, :-1], 1)
-    own = np.column_stack([effects.own, effects.own_doubt])
+    plain = np.bincount(codes)[codes, None] >= TELLING
+    own = np.column_stack([np.where(plain, effects.blurred, effects.own), effects.own_doubt])
     wanted = min(_MOST_UNSEEN * len(codes), max(_UNSEEN, len(codes) / 500))
     order = np.random.default_rng(len(table)).permutation(len(codes))
     hidden = order[: max(0, int(wanted - (own[:, -1] == 1).sum()))]
@@ -89,7 +91,7 @@ def with_values(
     distinct, codes = np.unique(z, return_inverse=True)
     effects, column = Effects.of(codes, len(distinct), residuals, weight), ramped(column)
     curves = [(distinct.tolist(), heights) for heights in effects.table.T.tolist()]
-    return replace(column, curves=[*column.curves, *curves]), effects.own
+    return replace(column, curves=[*column.curves, *curves]), effects.blurred
 
 
 def _quantiles(ordered: np.ndarray, intervals: int) -> np.ndarray:

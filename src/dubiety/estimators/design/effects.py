@@ -17,10 +17,15 @@ class Effects:
     """A `table` ``(levels, T)``, and each training row's `own` entry by the other folds' rows.
 
     A doubt is an effect's standard deviation, as a share of that for an unseen label.
+
+    A network that can tell a row's label could work its target back from `own`. So for such a
+    label it is given the `blurred` entry: the table's, with noise that makes it as wrong for that
+    row as the table is for a new one.
     """
 
     table: np.ndarray
     own: np.ndarray
+    blurred: np.ndarray
     doubt: np.ndarray  # (levels,)
     own_doubt: np.ndarray
 
@@ -28,8 +33,8 @@ class Effects:
     def of(
         cls, codes: np.ndarray, levels: int, residuals: np.ndarray, weight: np.ndarray
     ) -> "Effects":
-        fold = np.random.default_rng([levels, len(codes)]).permutation(len(codes)) % _FOLDS
-        cells = codes * _FOLDS + fold
+        rng = np.random.default_rng([levels, len(codes)])
+        cells = codes * _FOLDS + rng.permutation(len(codes)) % _FOLDS
 
         def sums(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """For each level; and for each row, those of its level in the other folds."""
@@ -37,17 +42,20 @@ class Effects:
             return total, total[codes] - np.bincount(cells, values)[cells]
 
         counts, others = sums(weight)
-        tables, owns, ratios = [], [], []
+        tables, owns, blurs, ratios = [], [], [], []
         for column in residuals.T:
             total, rest = sums(weight * column)
             unexplained = weight @ column**2 - (total**2 / (counts + _RATIOS)).sum(1)
             surprise = len(codes) * np.log(unexplained.clip(1e-12))
-            k = _RATIOS[(surprise + np.log1p(counts / _RATIOS).sum(1)).argmin(), 0]
+            best = (surprise + np.log1p(counts / _RATIOS).sum(1)).argmin()
+            k, noise = _RATIOS[best, 0], max(0, unexplained[best]) / len(codes)
+            blur = np.sqrt(2 * noise / (counts + k))[codes] * rng.standard_normal(len(codes))
             tables.append(total / (counts + k))
             owns.append(rest / (others + k))
+            blurs.append(tables[-1][codes] + blur)
             ratios.append(k)
         doubts = (np.sqrt(min(ratios) / (n + min(ratios))) for n in (counts, others))
-        return cls(np.stack(tables, 1), np.stack(owns, 1), *doubts)
+        return cls(*(np.stack(part, 1) for part in (tables, owns, blurs)), *doubts)
 
     def gain(self, residuals: np.ndarray) -> float:
         """The nats that they add to the cross-validated score of `residuals` of unit variance."""

@@ -33,6 +33,7 @@ _RAMPS, _ALL_RAMPS = 16, 256  # for a number that needs them; and for all, if a 
 class Style:
     """What to give every number, whether or not it is seen to need it."""
 
+    plain: bool = False  # nothing at all: a model without hidden layers is then linear
     whitened: bool = False
     ramps: int = 0
 
@@ -74,7 +75,7 @@ class Design:
         x = draft.encoder.remember(table.frame, table.values)
         for change in draft.changes:
             change(x, draft.encoder.spans)
-        scaled = scales.scaled(draft.encoder, x, draft.targets, style.whitened, wide)
+        scaled = draft.scaled(x, style, wide)
         return cls(draft.encoder, replace(rows, x=torch.from_numpy(x)), scaled, draft.rough)
 
     @property
@@ -97,6 +98,12 @@ class _Draft:
         # What puts each training row's out-of-fold values into the encoded matrix.
         self.changes: list[Callable[[np.ndarray, dict[str, slice]], None]] = []
 
+    def scaled(self, x: np.ndarray, style: Style, wide: bool = False) -> Scaled:
+        # A linear fit to classes is no guide to their logits.
+        trend = self.rows.y.is_floating_point() and not style.plain
+        mixing = scales.Mixing(wide, style.whitened, trend)
+        return scales.scaled(self.encoder, x, self.targets, mixing)
+
     def pool(self) -> None:
         for i, column in enumerate(self.encoder.columns):
             if isinstance(column, Category) and len(column.levels) > 2:
@@ -108,13 +115,14 @@ class _Draft:
         encoder = self.encoder
         x = encoder.encode(self.frame, self.values)
         self.z = {name: x[:, place] for name, place in encoder.numbers.items()}
+        self.z = {} if style.plain else self.z
         for i, column in self._numbers():
             if curve := further.rank_curve(np.sort(self.z[column.name][self.some])):
                 encoder.columns[i] = replace(further.ramped(column), curves=[curve])
         if not self._many() and (len(x) < _FEWEST_ROWS or not self.z):
             return None
         x = x if x.shape[1] == encoder.width else encoder.encode(self.frame, self.values)
-        inputs = scales.scaled(encoder, x, self.targets, style.whitened)
+        inputs = self.scaled(x, style)
         rows = Data(inputs.x, torch.from_numpy(self.targets), weight=self.rows.weight)
         self.rough = cross_fitted(rows, seed, inputs.groups).double()
         residuals: np.ndarray = self.targets - self.rough[:, : self.targets.shape[1]].numpy()
@@ -148,7 +156,8 @@ class _Draft:
             if count := every or _RAMPS * ramps:
                 self.encoder.columns[i] = column = further.with_ramps(column, z[some], count)
             if values:
-                self._replace(i, *further.with_values(column, z, residuals, self.weight))
+                column, own = further.with_values(column, z, residuals, self.weight)
+                self._replace(i, column, own)
 
     def _replace(self, i: int, column: Any, own: np.ndarray, hidden: Any = slice(0)) -> None:
         """Use `column`, whose last inputs are `own` in training, and its others 0 if `hidden`."""

@@ -11,7 +11,8 @@ import numpy as np
 from dubiety.inference import holdout
 
 _MOST_COMPONENTS, _MOST_CHOSEN = 32, 64
-_FOLDS = 10
+# Fewer folds for the ridge: the more there are, the more its fit gives away of a row's own target.
+_RIDGE_FOLDS, _FOLDS = 5, 10
 _PENALTIES = np.logspace(-6, 2, 33)[:, None]
 # Columns are collinear where it matters, if the fitted weights are so many times as large in square
 # as independent columns would need.
@@ -61,7 +62,7 @@ class Ridge:
         scores, own = x @ self.axes, np.empty_like(y)
         gram, cross = scores.T @ scores, scores.T @ y
         gram += np.diag(len(x) * self.penalty / self.variances)
-        for fold in holdout.folds(len(y), min(len(y), _FOLDS), 0):
+        for fold in holdout.folds(len(y), min(len(y), _RIDGE_FOLDS), 0):
             held = scores[fold]
             own[fold] = held @ np.linalg.solve(gram - held.T @ held, cross - held.T @ y[fold])
         return own

@@ -18,6 +18,7 @@ from dubiety.tables.knots import Ramped
 # Prior variances, beside 1 for a number: of all a column's ramps, and of one of its curves.
 _RAMPS, _CURVE = 0.1, 0.5
 _CORRECTION = 4.0  # that of what corrects a trend, over the variance that the trend leaves
+_ROWS_EACH = 50  # with more rows for each weight of a trend, the network finds it unaided
 _WIDE, _MOST_WHITENED = 150, 1000  # inputs
 _MOST_ROWS, _MOST_INDICES = 4000, 4
 
@@ -32,24 +33,28 @@ class Scaled:
     note: str = ""
 
 
+@dataclass(frozen=True)
+class Mixing:
+    """Which linear combinations of the inputs to make."""
+
+    wide: bool  # a few, in place of nearly all the inputs
+    whiten: bool  # principal components, even if the numbers are not collinear
+    trend: bool  # a linear fit, if it leaves little
+
+
 def is_wide(rows: int, inputs: int) -> bool:
     """Whether a network could not find its way among so many inputs."""
     return inputs > max(_WIDE, rows / 4)
 
 
-def scaled(
-    encoder: Encoder, x: np.ndarray, y: np.ndarray, whiten: bool, wide: bool = False
-) -> Scaled:
-    """Rows `x` from `encoder`, for targets `y`.
-
-    To `whiten` takes the numbers as collinear. A `wide` table is reduced to a few inputs.
-    """
+def scaled(encoder: Encoder, x: np.ndarray, y: np.ndarray, how: Mixing) -> Scaled:
+    """Rows `x` from `encoder`, for targets `y`."""
     rows = np.sort(np.random.default_rng(0).permutation(len(x))[:_MOST_ROWS])
     some = torch.from_numpy(x[rows])
     usual = Affine.standardising(some, centre=True)
     shift, (scale, groups) = usual.shift.numpy(), _by_column(encoder, x[rows], usual.scale.numpy())
     standard, y = ((x[rows] - shift) / scale).astype(np.float32), y[rows] - y[rows].mean(0)
-    mixed = _few(standard, y) if wide else _whitened(standard, y, encoder, whiten)
+    mixed = _few(standard, y, how) if how.wide else _whitened(standard, y, encoder, how)
     inner, projection = torch.from_numpy(x), None
     if mixed:
         mixing, kept = mixed.mixing / scale[:, None], mixed.kept
@@ -92,19 +97,21 @@ class _Mixed:
     note: str
 
 
-def _whitened(x: np.ndarray, y: np.ndarray, encoder: Encoder, always: bool) -> _Mixed | None:
+def _whitened(x: np.ndarray, y: np.ndarray, encoder: Encoder, how: Mixing) -> _Mixed | None:
     """Principal components of the numbers, if the target depends on their small differences."""
     numbers = [place for place in encoder.numbers.values() if x[:, place].any()]
     if not 2 <= len(numbers) <= _MOST_WHITENED:
         return None
     ridge = linear.Ridge.of(x[:, numbers], y)
-    whiten = always or ridge.is_collinear
+    whiten = how.whiten or ridge.is_collinear
     useful = ridge.useful() if whiten else ridge.useful()[:0]
     axes = ridge.axes[:, useful] * np.sqrt(len(numbers) / max(1, len(useful)))
     whole = ridge.variances[useful].sum() > 0.99 * ridge.variances.sum()
     dropped = set(numbers) if whole and len(numbers) > 2 * len(useful) else set()
     kept = [place for place in range(x.shape[1]) if place not in dropped]
-    trend, own = _trend(ridge, x[:, numbers], y, x[:, kept].var(0).sum() + whiten * len(numbers))
+    trend, own = _trend(
+        ridge, x[:, numbers], y, x[:, kept].var(0).sum() + whiten * len(numbers), how
+    )
     mixing = np.zeros((x.shape[1], len(useful) + trend.shape[1]))
     mixing[numbers] = np.column_stack([axes, trend])
     parts = [f"{len(useful)} principal components of the numbers"] * whiten
@@ -113,20 +120,20 @@ def _whitened(x: np.ndarray, y: np.ndarray, encoder: Encoder, always: bool) -> _
 
 
 def _trend(
-    ridge: linear.Ridge, x: np.ndarray, y: np.ndarray, others: float
+    ridge: linear.Ridge, x: np.ndarray, y: np.ndarray, others: float, how: Mixing
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """The weights of a linear fit that leaves little, if there is one.
 
     The `others`, inputs of so much variance in all, are then only to correct it.
     """
     share = _CORRECTION * max(1e-4, 1 - ridge.explained)
-    if share >= 1:
+    if not how.trend or share >= 1 or len(x) > _ROWS_EACH * ridge.kept.sum():
         return ridge.axes[:, :0], []
     size = np.sqrt(others / share / y.shape[1])
     return size * ridge.weights(), list(size * ridge.out_of_fold(x, y).T)
 
 
-def _few(x: np.ndarray, y: np.ndarray) -> _Mixed:
+def _few(x: np.ndarray, y: np.ndarray, how: Mixing) -> _Mixed:
     """The inputs that plainly matter, principal components, and the lasso's fit to the rest."""
     chosen, left = linear.forward_selection(x, y)
     rest = x.copy()
@@ -137,7 +144,7 @@ def _few(x: np.ndarray, y: np.ndarray) -> _Mixed:
     count = min(len(ridge.kept), 64, max(4, len(x) // 3))
     kept = ridge.kept[:count] / ridge.kept[:count].sum()
     share = max(1, len(chosen)) * 4 * min(1, (ridge.explained + 0.02) / (sparse + 0.02)) ** 3
-    trend, own = _trend(ridge, x, y, share + len(chosen) + len(fits))
+    trend, own = _trend(ridge, x, y, share + len(chosen) + len(fits), how)
     sizes = [max(own.std(), 0.2 * unexplained**0.5, 1e-6) for _, own, _ in fits]
     weights = [fit[0] / size for fit, size in zip(fits, sizes, strict=True)]
     return _Mixed(
