@@ -2,7 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LassoCV, Ridge, RidgeCV
+from sklearn.metrics import log_loss
 from support import settings_table
 
 import dubiety
@@ -118,3 +120,21 @@ def test_labels_without_an_effect_do_not_make_a_classifier_sure():
     frame = pd.DataFrame({"shop": [f"s{c}" for c in rng.integers(1000, size=4000)]})
     model = BayesianClassifier(effort="quick").fit(frame, rng.integers(3, size=4000))
     assert np.abs(model.predict_proba(frame) - 1 / 3).max() < 0.1
+
+
+def test_classes_that_can_be_told_apart_do_not_make_it_certain():
+    x, y = load_breast_cancer(return_X_y=True)
+    model = BayesianClassifier().fit(x[::2], y[::2])
+    assert model.posterior_.sample_functions(model.encode(x), 32).std() < 30
+    assert log_loss(y[1::2], model.predict_proba(x[1::2])) < 0.16
+
+
+@pytest.mark.slow
+def test_a_repeated_target_does_not_count_twice():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1300, 25))
+    y = np.sin(x[:, 0]) + rng.normal(0, 0.5, 1300)
+    y = np.stack([y, 100 - 50 * y], 1)
+    model = BayesianRegressor().fit(x[:300], y[:300])
+    assert "each counts 0.5" in model.summary()
+    assert 0.85 < metrics.coverage(model.predict_dist(x[300:]), y[300:]) < 0.95

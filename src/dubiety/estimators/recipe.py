@@ -13,6 +13,8 @@ from dubiety.model.likelihoods import Likelihood
 from dubiety.model.priors import Hierarchical, Prior
 from dubiety.runtime import storage
 
+_INDEPENDENT = 0.9
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -36,13 +38,20 @@ class Recipe:
     def fit(self, **options: Any) -> Posterior:
         """`fitting.fit`, on the design's rows. The result takes rows from its encoder."""
         scaled, prior = self.design.scaled, self.prior
+        notes = {"inputs": scaled.note} if scaled.note else {}
         if isinstance(prior, Hierarchical):
             prior = replace(prior, groups=scaled.groups)
         network = dense_network(self.widths, self.activation, self.seed).to(self.device)
         options |= {"seed": self.seed, "progress": self.progress, "distributed": False}
-        posterior = fitting.fit(network, self.design.rows, self.likelihood, prior=prior, **options)
+        rows, share = self.design.rows, self.design.independence
+        if share < _INDEPENDENT and options.get("method", "auto") == "auto":
+            # Targets that repeat each other's noise would be counted twice, and that noise fitted.
+            weight = torch.ones_like(scaled.x[:, 0]) if rows.weight is None else rows.weight
+            rows = replace(rows, weight=share * weight)
+            notes["targets"] = f"their errors are alike, so each counts {share:.2f} times"
+        posterior = fitting.fit(network, rows, self.likelihood, prior=prior, **options)
         units = storage.moved(scaled.units, self.device)
         units = replace(units, targets=posterior.predictor.units.targets)
         posterior.predictor = replace(posterior.predictor, units=units)
-        posterior.notes |= {"inputs": scaled.note} if scaled.note else {}
+        posterior.notes |= notes
         return posterior

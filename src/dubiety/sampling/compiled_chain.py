@@ -63,6 +63,7 @@ def advance(
     taken: int,
     friction: float,
     learns_prior: bool,
+    least_precisions: Any,
     pool: Any,
 ) -> None:
     """Take the `span` of `steps`, whose first follows so many `taken` ones."""
@@ -71,6 +72,8 @@ def advance(
     for t in range(span[0], span[1]):
         if learns_prior and t % _PRIOR_EVERY == 0:
             compiled_joint.prior_precision(joint, state, chain[PRECISION])
+            for i in range(len(least_precisions)):
+                chain[PRECISION, i] = max(chain[PRECISION, i], least_precisions[i])
         compiled_joint.likelihood_gradient(
             joint, batches, steps.batch[t], state, slope, chain[PRECISION], mode
         )

@@ -24,7 +24,7 @@ from dubiety.sampling import compiled_chain
 from dubiety.sampling.chains import MarkovChains, draws_within_budget
 from dubiety.sampling.compiled_chain import AVERAGE, POSITION, PRECISION, Steps
 from dubiety.sampling.kernels.density import Chains
-from dubiety.sampling.leave_one_out import LeftOut
+from dubiety.sampling.leave_one_out import LeftOut, calibrated
 
 _BATCH = 256
 # Weights times rows, in a chain's first round on 3,000 rows; and what a row costs besides.
@@ -38,6 +38,7 @@ _MANY_BATCHES = 40  # beyond which a round is too few passes for steps as cool a
 _COOLING = 0.4  # the share of a round before its first draw
 _LEAST_GAIN, _LEAST_SHARE = 0.02, 0.01  # in nats a row; and for classes, of the loss
 _FEW = 3000  # rows times inputs
+_LARGE_GROUP, _MOST_GROWTH = 100, (4, 100)  # weights; and its variance, and a small one's
 _POOL = 1 << 16
 
 
@@ -70,7 +71,8 @@ class Rounds(Method):
         )
         zero = torch.zeros(count, device="cpu")
         chains = Chains(last.draws, last.log_joint(model), zero + sampler.step_size, zero)
-        return MarkovChains.of(model, chains, "the start of the first round", text, local=True)
+        posterior = MarkovChains.of(model, chains, "the start of the first round", text, local=True)
+        return calibrated(posterior, model) if model.likelihood.has_classes else posterior
 
 
 def _first_steps(model: Model, effort: float) -> int:
@@ -111,6 +113,7 @@ class Sampler:
         pool = rng.standard_normal(_POOL + chains.shape[2], chains.dtype)
         pool -= pool.mean()
         steps = [self._steps(length, rng) for _ in chains]
+        least = _least_precisions(cast(GroupDensity, self._model.prior))
         # At first the prior's scales are fixed, and the noise is the same for all rows.
         settling = 0 if self.taken else length // 20
         level = cast(Any, self._model.likelihood.for_warm_start().kernel(self._batches.y.shape[1]))
@@ -121,7 +124,7 @@ class Sampler:
         def arguments(c: int, span: tuple[int, int]) -> tuple[Any, ...]:
             free, joint = span[1] > settling, self._joints[c]
             joint = joint if free else joint._replace(settings=level.settings)
-            options = (span, self.taken, self._friction, free, pool)
+            options = (span, self.taken, self._friction, free, least, pool)
             return joint, self._batches, chains[c], steps[c], *options
 
         loop = pointer(
@@ -165,6 +168,15 @@ class Sampler:
             rng.permuted(passes, axis=1).ravel(),
             rng.integers(_POOL, size=length),
         )
+
+
+def _least_precisions(prior: GroupDensity) -> np.ndarray:
+    """For each weight. The batches' heat, however little, would swell a large group without limit.
+
+    Only the data hold it back, and classes that can be told apart do not.
+    """
+    growth = torch.where(prior.sizes > _LARGE_GROUP, *_MOST_GROWTH)
+    return (1 / growth / prior.variance)[prior.group].numpy()
 
 
 def _starts(model: Model, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,7 @@ from dubiety.tables.knots import Curve, Ramped
 
 MOST_LEVELS = 64  # that have an input each
 _COMMON, _FEWEST_ROWS = 0.005, 20  # what a level needs for one, in a column with more
-TELLING = 8  # rows, from which a network may learn to tell a label
+_TELLING = 8  # rows, from which a network may learn to tell a label
 _UNSEEN, _MOST_UNSEEN = 200, 0.05  # rows that must look as if their label were new
 # A number is skewed if its correlation with its ranks is below this.
 _SKEWED = 0.9
@@ -40,7 +40,7 @@ def with_effects(
     """
     table = np.column_stack([effects.table, effects.doubt])
     new = np.append(0 * table[0, :-1], 1)
-    plain = np.bincount(codes)[codes, None] >= TELLING
+    plain = np.bincount(codes)[codes, None] >= _TELLING
     own = np.column_stack([np.where(plain, effects.blurred, effects.own), effects.own_doubt])
     wanted = min(_MOST_UNSEEN * len(codes), max(_UNSEEN, len(codes) / 500))
     order = np.random.default_rng(len(table)).permutation(len(codes))
@@ -86,12 +86,12 @@ def with_ramps(column: Number, z: np.ndarray, count: int) -> Ramped:
 
 def with_values(
     column: Number, z: np.ndarray, residuals: np.ndarray, weight: np.ndarray
-) -> tuple[Ramped, np.ndarray]:
-    """`column` with curves through the effects of its values, and the training rows' own."""
+) -> tuple[Ramped, Effects]:
+    """`column` with curves through the effects of its values, and those effects."""
     distinct, codes = np.unique(z, return_inverse=True)
     effects, column = Effects.of(codes, len(distinct), residuals, weight), ramped(column)
     curves = [(distinct.tolist(), heights) for heights in effects.table.T.tolist()]
-    return replace(column, curves=[*column.curves, *curves]), effects.blurred
+    return replace(column, curves=[*column.curves, *curves]), effects
 
 
 def _quantiles(ordered: np.ndarray, intervals: int) -> np.ndarray:

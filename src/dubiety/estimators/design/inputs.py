@@ -62,7 +62,7 @@ class Design:
     encoder: Encoder
     encoded: Data
     scaled: Scaled
-    rough: Tensor | None  # what `cross_fitted` gave, if it was needed, plus the labels' effects
+    rough: Tensor | None  # what `cross_fitted` gave, if it was needed, plus the effects found
 
     @classmethod
     def of(cls, table: Table, seed: int, style: Style = AS_NEEDED) -> "Design":
@@ -77,6 +77,16 @@ class Design:
             change(x, draft.encoder.spans)
         scaled = draft.scaled(x, style, wide)
         return cls(draft.encoder, replace(rows, x=torch.from_numpy(x)), scaled, draft.rough)
+
+    @property
+    def independence(self) -> float:
+        """What share of the targets count, given how alike their errors are."""
+        y = self.encoded.y
+        if self.rough is None or not y.is_floating_point() or y[0].numel() == 1:
+            return 1.0
+        count = self.rough.shape[1] // 2
+        errors = torch.from_numpy(_standard(self.encoded)) - self.rough[:, :count]
+        return count / max(count, float(errors.T.corrcoef().nan_to_num().square().sum()))
 
     @property
     def rows(self) -> Data:
@@ -139,25 +149,30 @@ class _Draft:
         for i, column in many:
             pooled, own, hidden = further.with_effects(column, self.values[column.name], found[i])
             self._replace(i, pooled, own, hidden)
-            if self.rough is not None:
-                self.rough[:, : residuals.shape[1]] += torch.from_numpy(found[i].own)
+            self._explain(found[i].own)
         return residuals
 
     def add_detail(self, residuals: np.ndarray, style: Style) -> None:
-        residuals, some = residuals / residuals.std(0).clip(_LEAST_NOISE), self.some
+        noise, some = residuals.std(0).clip(_LEAST_NOISE), self.some
+        residuals = residuals / noise
         numbers, given = self._numbers(), (residuals[some], self.weight[some])
         gains = np.array([further.unevenness(self.z[c.name][some], *given) for _, c in numbers])
         gains = gains.reshape(-1, 2)
         ranks = (-gains).argsort(0, kind="stable").argsort(0)
         needs = (gains > _LEAST_GAIN + np.log(1 + len(numbers))) & (ranks < _MOST_DETAILED)
         every = min(style.ramps, _ALL_RAMPS // max(1, len(numbers)))
-        for (i, column), (ramps, values) in zip(numbers, needs, strict=True):
+        for (i, column), (ramps, values), rank in zip(numbers, needs, ranks[:, 1], strict=True):
             z = self.z[column.name]
             if count := every or _RAMPS * ramps:
                 self.encoder.columns[i] = column = further.with_ramps(column, z[some], count)
             if values:
-                column, own = further.with_values(column, z, residuals, self.weight)
-                self._replace(i, column, own)
+                column, effects = further.with_values(column, z, residuals, self.weight)
+                self._replace(i, column, effects.blurred)
+                self._explain(effects.own * noise * (rank == 0))  # the others may repeat the first
+
+    def _explain(self, part: np.ndarray) -> None:
+        if self.rough is not None:
+            self.rough[:, : part.shape[1]] += torch.from_numpy(part)
 
     def _replace(self, i: int, column: Any, own: np.ndarray, hidden: Any = slice(0)) -> None:
         """Use `column`, whose last inputs are `own` in training, and its others 0 if `hidden`."""
