@@ -12,6 +12,7 @@ from dubiety import BayesianClassifier, BayesianRegressor, metrics
 from dubiety.estimators.design import linear
 from dubiety.estimators.design.effects import Effects
 from dubiety.estimators.networks import dense_network
+from dubiety.inference import holdout
 
 
 def rmse(predicted, y):
@@ -38,8 +39,9 @@ def test_ridge_and_its_left_out_fit_are_exact(columns):
     ridge = linear.Ridge.of(x, y)
     reference = Ridge(10 * ridge.penalty, fit_intercept=False)
     np.testing.assert_allclose(ridge.weights()[:, 0], reference.fit(x, y[:, 0]).coef_, atol=1e-8)
-    left_out = reference.fit(x[1:], y[1:, 0]).predict(x[:1])
-    np.testing.assert_allclose(ridge.out_of_fold(x, y)[0], left_out, atol=1e-6)
+    fold = holdout.folds(10, 5, 0)[0]
+    left_out = reference.fit(np.delete(x, fold, 0), np.delete(y, fold)).predict(x[fold])
+    np.testing.assert_allclose(ridge.out_of_fold(x, y)[fold, 0], left_out, atol=1e-6)
 
 
 def test_forward_selection_finds_lines_and_squares_and_nothing_in_noise():

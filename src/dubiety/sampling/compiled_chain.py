@@ -19,7 +19,6 @@ _MEMORY = 100  # steps, for the masses
 _AVERAGED = 0.3  # the time over which a draw is averaged, where a swing takes 2 pi
 _PRIOR_EVERY = 8  # steps between updates of the prior's precisions
 _CLIP = 5.0  # standard deviations of a preconditioned gradient
-_LEAST_NOISE = 10.0  # in logs below its mode: a target without noise would outrun single precision
 _TINY = 1e-20  # keeps an idle weight's curvature clear of denormals
 # The rows of a chain's array. A draw is the running average, which is free of the batches' jitter.
 POSITION, MOMENTUM, CURVATURE, PRECISION, AVERAGE, ROWS = range(6)
@@ -31,6 +30,7 @@ class Steps(NamedTuple):
     size: np.ndarray
     # The power to which the prior is raised, and the temperature. Below 1, the data count for more.
     weakness: np.ndarray
+    depth: np.ndarray  # by which the log of the noise may lie below its prior mode
     batch: np.ndarray
     offset: np.ndarray  # of its noise, in the pool
 
@@ -88,4 +88,4 @@ def advance(
         )
         _move(chain, slope[0], mode, pool[steps.offset[t] :], settings)
         for i in range(len(joint.group), len(mode)):
-            state[0, i] = max(state[0, i], mode[i] - _LEAST_NOISE)
+            state[0, i] = max(state[0, i], mode[i] - steps.depth[t])

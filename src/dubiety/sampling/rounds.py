@@ -39,6 +39,7 @@ _COOLING = 0.4  # the share of a round before its first draw
 _LEAST_GAIN, _LEAST_SHARE = 0.02, 0.01  # in nats a row; and for classes, of the loss
 _FEW = 3000  # rows times inputs
 _LARGE_GROUP, _MOST_GROWTH = 100, (4, 100)  # weights; and its variance, and a small one's
+_DEEPEST = 10.0  # a target without noise would else outrun single precision
 _POOL = 1 << 16
 
 
@@ -54,6 +55,8 @@ class Rounds(Method):
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
         count, draws, rounds = _QUICK if run.effort < 1 else _USUAL if run.effort == 1 else _LONG
+        if len(model.data) <= _BATCH:  # few rows leave many modes
+            count = max(count, _USUAL[0])
         steps = _first_steps(model, run.effort * _USUAL[0] / count)
         draws = draws_within_budget(model, count, None, draws)
         with run.progress("Sampling", steps * (2**rounds - 1)) as advance:
@@ -149,7 +152,8 @@ class Sampler:
         """Long steps that cool to short ones.
 
         A prior can pull a network to zero before it has learned anything from few values, and zero
-        is a mode. So there the data count for more at first.
+        is a mode. So there the data count for more at first. The noise may fall only slowly, or
+        heavy tails would write off the rows that are last to be fitted.
         """
         batches, done = len(self._batches.y), (np.arange(length) + 0.5) / length
         haste = max(1, batches / _MANY_BATCHES)
@@ -165,6 +169,7 @@ class Sampler:
         return Steps(
             rising * np.sqrt(2 * self._friction * heat / batches),
             first ** (1 - 10 * done).clip(0),
+            _DEEPEST * np.minimum(1, (self.taken + done) / _COOLING),
             rng.permuted(passes, axis=1).ravel(),
             rng.integers(_POOL, size=length),
         )
