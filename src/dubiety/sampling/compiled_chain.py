@@ -35,7 +35,7 @@ class Steps(NamedTuple):
     offset: np.ndarray  # of its noise, in the pool
 
 
-@numba.njit(fastmath={"contract", "nsz", "arcp", "afn"}, error_model="numpy")
+@numba.njit(fastmath={"contract"}, error_model="numpy")
 def _move(chain: Any, slope: Any, mode: Any, noise: Any, settings: Any) -> None:
     batches, size, friction, kick, weakness, forgetting = settings
     real = chain.dtype.type

@@ -55,8 +55,8 @@ class Rounds(Method):
 
     def fit(self, model: Model, run: Run) -> MarkovChains:
         count, draws, rounds = _QUICK if run.effort < 1 else _USUAL if run.effort == 1 else _LONG
-        if len(model.data) <= _BATCH:  # few rows leave many modes
-            count = max(count, _USUAL[0])
+        if len(model.data) <= _BATCH:  # few rows leave many modes, and cost little
+            count, rounds = max(count, _USUAL[0]), max(rounds, 3)
         steps = _first_steps(model, run.effort * _USUAL[0] / count)
         draws = draws_within_budget(model, count, None, draws)
         with run.progress("Sampling", steps * (2**rounds - 1)) as advance:
