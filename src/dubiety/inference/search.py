@@ -70,8 +70,8 @@ class _Round:
     scores: Tensor  # of each row
 
 
-def _chosen(rounds: list[_Round], has_classes: bool) -> _Round:
-    """The best round. Classes often tie, and then get the strongest prior within a nat of it.
+def _chosen(rounds: list[_Round]) -> _Round:
+    """The strongest prior within a nat of the best: a weaker one overfits in the last round.
 
     So many rows cannot show that an event is rarer than one in so many. That bounds what one row
     can cost a round, or else a single miss would hand the choice to a network that has collapsed.
@@ -79,8 +79,7 @@ def _chosen(rounds: list[_Round], has_classes: bool) -> _Round:
     scores = torch.stack([past.scores for past in rounds]).nan_to_num(-math.inf)
     rows = scores.shape[1]
     means = (scores - scores.amax(0)).clamp(min=-math.log(rows)).mean(1)
-    tie = 1 / rows if has_classes else 0.0
-    return rounds[int((means >= means.max() - tie).nonzero()[-1])]
+    return rounds[int((means >= means.max() - 1 / rows).nonzero()[-1])]
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ class Search:
             rounds.append(_Round(states, statistics, weight, found, scores))
             if fit < max(float(past.scores.mean()) for past in rounds) - _HOPELESS:
                 break
-        return _chosen(rounds, likelihood.has_classes)
+        return _chosen(rounds)
 
     def _noise_after(self, before: float, states: Tensor, held: Data) -> float:
         """The noise's factor after the last round, given that of the `held` rows `before` it.
