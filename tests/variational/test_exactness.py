@@ -123,3 +123,15 @@ def test_one_pass_of_pbp_is_exact_for_one_weight():
     assert q.variance.item() == pytest.approx(1 / precision)
     # The random first mean acts as the prior's, and the data outweigh it.
     assert q.mean.item() == pytest.approx(float((x * y).sum()) / 0.25 / precision, abs=0.01)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.25])
+def test_pbp_counts_a_row_by_the_temperature_and_not_by_the_passes(temperature):
+    x = torch.randn(400, 1, dtype=torch.float64)
+    y = 2 * x + torch.randn_like(x)
+    net, noise = nn.Linear(1, 1, bias=False).double(), dubiety.likelihoods.Gaussian(std=1.0)
+    method = PBP(temperature=temperature)
+    q = dubiety.fit(net, (x, y), noise, method=method, prior=priors.Normal(0.1)).q
+    precision = float(x.square().sum()) / temperature + 100
+    assert q.variance.item() == pytest.approx(1 / precision, rel=0.1)
+    assert q.mean.item() == pytest.approx(float((x * y).sum()) / temperature / precision, abs=0.06)

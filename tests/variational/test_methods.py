@@ -105,6 +105,21 @@ def test_a_deep_network_learns_from_a_small_table(name):
         assert classifier.score(x[50:], x[50:, 1] > 0) > 0.85
 
 
+def test_pbp_predictions_can_be_differentiated():
+    x = 5 * torch.randn(60, 3, dtype=torch.float64)
+    y = torch.stack([x[:, 0].abs(), x[:, 1] - x[:, 2]], 1) + torch.randn(60, 2)
+    net = mlp(3, 7, 5, 2, activation=nn.ReLU).double()
+    posterior = dubiety.fit(net, (x, y), "gaussian", method=PBP(temperature=1), effort="quick")
+
+    def moments(at):
+        p = posterior.predict(at)
+        return p.mean, p.std
+
+    at = x[:4].clone().requires_grad_()
+    assert all(part.requires_grad for part in moments(at))
+    assert torch.autograd.gradcheck(moments, at)
+
+
 def test_a_learned_mixture_raises_the_bound():
     x = torch.randn(100, 30)
     data = (x, 5 * x[:, 0] + 0.3 * torch.randn(100))

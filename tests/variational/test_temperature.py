@@ -40,6 +40,26 @@ def test_defaults_follow_a_curve_with_several_bends(method):
     assert "chosen on 60 held-out rows" in posterior.summary()
 
 
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
+)
+def test_one_narrow_layer_finds_every_bend(seed):
+    (x, y, _), (x_new, _, curve) = wiggle(300), wiggle(1000)
+    net = mlp(1, 50, 1, activation=nn.ReLU)
+    p = dubiety.fit(net, (x, y), "gaussian", method="vi", seed=seed).predict(x_new)
+    assert metrics.rmse(p, curve) < 0.08
+
+
+def test_pbp_leaves_the_data_at_about_their_slope():
+    x = 6 * torch.rand(200, 1)
+    y = (2.5 * x).sin() + 0.3 * torch.randn(200, 1)
+    net = mlp(1, 50, 1, activation=nn.ReLU)
+    posterior = dubiety.fit(net, (x, y), "gaussian", method=PBP(temperature=0.25))
+    p = posterior.predict([[-2.0], [3.0], [8.0]])
+    assert p.mean.abs().max() < 1 + 2 * 2.5
+    assert p.epistemic_std[::2].min() > 2 * p.epistemic_std[1]
+
+
 def test_validation_rows_choose_the_temperature():
     options = {"method": VI(epochs=200), "validation": sine(33, seed=1)}
     posterior = dubiety.fit(mlp(1, 8, 1), sine(50), "gaussian", **options)

@@ -16,7 +16,7 @@ from dubiety.inference.calibration import Calibration
 from dubiety.inference.method import Run
 from dubiety.inference.posterior import Posterior
 from dubiety.model.joint import Model
-from dubiety.variational.schedule import Learner, Role, Schedule, Stage, State
+from dubiety.variational.schedule import Learner, Role, Schedule, Stage, State, is_linear
 from dubiety.variational.scoring import Judge, Score
 
 _Posterior = TypeVar("_Posterior", bound=Posterior)
@@ -44,12 +44,6 @@ class Annealed(Generic[State]):
         if self.calibration == Calibration():
             return posterior
         return posterior.calibrated(self.calibration, "from the held-out rows")
-
-
-def is_linear(model: Model) -> bool:
-    """Whether the outputs are linear in the weights, so that no unit can be pruned away."""
-    layers = model.network.structure.dense
-    return len(layers) == 1 and layers[0].activation is None
 
 
 def temperatures(model: Model) -> list[float]:

@@ -78,21 +78,37 @@ def absorb(
             by_means[i] = by_variances[i] = 0
 
 
+def forget(
+    weights: np.ndarray, sites: np.ndarray, noise: np.ndarray, prior_shape: float, kept: float
+) -> None:
+    """Raise all that the rows have added to the power `kept`. A Gamma keeps its mean.
+
+    `sites` are the prior's, as in `refine_prior`.
+    """
+    means, variances = weights
+    precisions = kept / variances + (1 - kept) * sites[:, 0]
+    means[:] = (kept * means / variances + (1 - kept) * sites[:, 1]) / precisions
+    variances[:] = 1 / precisions
+    learned = noise[:, 0] < np.inf
+    noise[learned] *= kept + (1 - kept) * prior_shape / noise[learned, :1]
+
+
 @cached(error_model="numpy")
 def refine_prior(weights: Any, sites: Any, gamma: Any, units: Any) -> None:
     """One sweep of expectation propagation over the prior's factors.
 
     Weight ``i`` has prior variance ``units[i]`` over the precision `gamma`. Its row of `sites` is
     what its factor adds to the weight's precision and precision times mean, and to the Gamma.
-    The second holds the warm start, and stays. Taken for data, it would make the prior's
-    variance grow without bound on a small table.
+    The factor's mean, which is zero or a trained weight, stays as its precision changes.
     """
     for i in range(len(sites)):
         precision = 1 / weights[1, i] - sites[i, 0]
         shift = weights[0, i] / weights[1, i] - sites[i, 1]
         shape, rate = gamma[0] - sites[i, 2], gamma[1] - sites[i, 3]
         if precision * units[i] > 1e-6 and shape > 1 and rate > 0:
+            centre = sites[i, 1] / sites[i, 0]
             sites[i, 0] = (shape - 1) / (rate * units[i])
+            sites[i, 1] = centre * sites[i, 0]
             weights[1, i] = 1 / (precision + sites[i, 0])
             weights[0, i] = (shift + sites[i, 1]) * weights[1, i]
             mean = shift / precision

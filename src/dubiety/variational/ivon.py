@@ -33,8 +33,11 @@ class Newton:
     With ``g`` the gradient of the log joint at the draw ``m + e / sqrt(s)``, the estimate of the
     precision is ``-g e sqrt(s)``. If that is ``s (1 + x / r)``, where ``r`` is ``1 - beta_2``, then
     ``s`` is multiplied by ``1 + x + x**2 / 2``, which is positive. The mean moves along the
-    momentum over ``s``. In place of a learning rate, each tensor's moves are scaled to the size
-    that Adam's would have.
+    momentum over ``s``.
+
+    It departs from the paper in three ways. The prior's gradient is part of ``g``, so that any
+    prior will do; ``x`` is clipped; and in place of a learning rate, each tensor's moves are scaled
+    to the size that Adam's would have.
     """
 
     resumable: tuple[str, ...] = ("precision", "momentum", "squares", "noise")

@@ -85,6 +85,8 @@ class Ascent:
         return Solution(torch.cat([self.first, log_scale, extra]), prior, self.level)
 
     def train(self, solution: Solution, stage: Stage) -> Solution:
+        if stage.starts > 1:
+            return self._at_best_mode(solution, stage)
         family, width, warm = self.family, len(self.first), stage.is_warm_start
         model = self._with_noise(stage.model, solution)
         objective = replace(training.optimisable(model) if warm else model, prior=_NoPrior())
@@ -122,6 +124,13 @@ class Ascent:
         if solution.level is None:
             return posterior
         return replace(posterior, levels=GammaNoise(model, solution.level).levels(draws))
+
+    def _at_best_mode(self, solution: Solution, stage: Stage) -> Solution:
+        """`solution`, moved to the best of several point estimates."""
+        width, level = len(self.first), solution.level
+        state = stage.best_mode(self.first if level is None else torch.cat([self.first, level]))
+        position = torch.cat([state[:width], solution.position[width:]])
+        return Solution(position, solution.prior, None if level is None else state[width:])
 
     def _with_noise(self, model: Model, solution: Solution) -> Model:
         if solution.level is None:

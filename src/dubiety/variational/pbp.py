@@ -10,7 +10,7 @@ from torch import Tensor
 from dubiety import data
 from dubiety.data import Inputs
 from dubiety.errors import InputError, NumericalError
-from dubiety.inference import starts, training
+from dubiety.inference import starts
 from dubiety.inference.method import Method, Run
 from dubiety.inference.module import Components
 from dubiety.model.distributions.observation import LocationScale, Observation
@@ -26,7 +26,8 @@ from dubiety.variational import annealing, filtering
 from dubiety.variational.normal import VariationalNormal
 from dubiety.variational.objectives import has_conjugate_noise, is_normal
 from dubiety.variational.posterior import Variational
-from dubiety.variational.schedule import Stage, Training, magnitudes, rates_for
+from dubiety.variational.propagation import propagate
+from dubiety.variational.schedule import Stage, Training, is_linear, magnitudes
 
 # Pairs of normal draws that stand for a prediction, when it is calibrated.
 _PAIRS = 16
@@ -62,7 +63,7 @@ class Propagated(Variational):
     def _moments(self, x: Inputs) -> Tensor:
         """The outputs' means and variances, ``(2, N, O)``."""
         moments = Moments(self.predictor.network, "pbp")
-        found = moments.forward(moments.weights(self.q.mean, self.q.variance), x)
+        found = propagate(moments, moments.weights(self.q.mean, self.q.variance), x)
         self.predictor.require_finite(found)
         return found.to(self.levels.device)
 
@@ -70,6 +71,7 @@ class Propagated(Variational):
 # The paper's prior for both precisions has this shape and rate, on standardised data.
 _GAMMA = 6.0
 _PASSES = 40
+_PARTS = 8  # of a pass, after each of which earlier passes are partly forgotten
 # A trial of a temperature takes in about so many rows, at most.
 _TRIAL_ROWS = 20_000
 
@@ -83,13 +85,14 @@ class PBP(Method):
     ``v -= v**2 ((dlogZ/dm)**2 - 2 dlogZ/dv)``. The precisions of the noise and of the prior have
     Gamma posteriors, and the prior's factors are refined after each pass.
 
-    Filtering is too sure too soon to find a function with sharp bends. So the means start from
-    ordinary training, and the standard deviations at a share of the prior's.
+    The paper counts every row again in each pass. Here later passes forget earlier ones, as in
+    stochastic expectation propagation (Li et al. 2015), so that a row counts ``1 / temperature``
+    times. The means start from ordinary training, since filtering alone misses sharp bends.
 
     Args:
         epochs: Passes over the rows. By default 40, and fewer beyond 50,000 rows.
-        temperature: That share. By default it is the one that best predicts held-out rows, and 1
-            for a linear model.
+        temperature: The weight of the prior against the data. By default it is the one that best
+            predicts held-out rows, and 1 for a linear model.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(1, 20), torch.nn.ReLU(), torch.nn.Linear(20, 1))
     >>> x = torch.linspace(-2, 2, 100)[:, None]
@@ -149,11 +152,9 @@ class _Filter:
         model = stage.model
         if stage.role != "first":
             return self._filtered(state.centre, stage)
-        if model.pretrained or annealing.is_linear(model):
+        if model.pretrained or is_linear(model):
             return state
-        objective = stage.tempered(training.optimisable(model))
-        centre, gradient = state.centre, training.of_joint(objective)
-        return _point(model, stage.ascend(gradient, centre, rates_for(model, centre), len(centre)))
+        return _point(model, stage.best_mode(state.centre))
 
     def posterior(self, model: Model, state: _State, draws: int) -> Propagated:
         return Propagated(predictor=model.predictor, q=state.q, levels=state.levels)
@@ -174,9 +175,13 @@ class _Filter:
         passes = self.passes
         if stage.role == "trial":
             passes = min(passes, math.ceil(_TRIAL_ROWS / len(rows)))
-        for _ in resuming(range(passes), weights, sites, prior, noise, generator):
+        for done in resuming(range(passes), weights, sites, prior, noise, generator):
             order = torch.randperm(len(rows), generator=generator, device=rows.y.device).cpu()
-            filtering.absorb(*arrays, order.numpy(), noise, units)
+            for some in order.tensor_split(_PARTS):
+                filtering.absorb(*arrays, some.numpy(), noise, units)
+                if done:
+                    kept = 1 / (1 + stage.temperature * len(some) / len(rows))
+                    filtering.forget(weights[:, :size], sites, noise, _GAMMA, kept)
             if prior[0] < math.inf:
                 filtering.refine_prior(weights, sites, prior, variances)
         stage.advance(stage.plan.steps)
@@ -232,10 +237,11 @@ def _start(
     variance = torch.from_numpy(variances * filtering.expected_variance(prior))
     sites = np.zeros((len(variances), 4))
     sites[:, 0] = 1 / variance
-    if annealing.is_linear(model) and not model.pretrained:
-        return moments.weights(torch.zeros_like(given), variance * temperature**2), sites
-    sites[:, 1] = given.cpu() / variance
-    return moments.weights(given, variance * temperature**2), sites
+    if model.pretrained:  # the prior is centred on the trained weights
+        sites[:, 1] = given.cpu() / variance
+    elif is_linear(model):
+        return moments.weights(torch.zeros_like(given), variance), sites
+    return moments.weights(given, variance * min(1, temperature) ** 2), sites
 
 
 def _noise(model: Model, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -245,6 +251,6 @@ def _noise(model: Model, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
     )
     assert isinstance(unit, LocationScale)
     # A trained network's residuals say how large the noise is.
-    guesses = (2 * levels * (model.pretrained or not annealing.is_linear(model))).exp().tolist()
+    guesses = (2 * levels * model.pretrained).exp().tolist()
     gammas = [(_GAMMA, _GAMMA * guess) for guess in guesses] or [(math.inf, 1.0)]
     return np.array(gammas), unit.variance.flatten().cpu().numpy()

@@ -1,6 +1,7 @@
 """What the variational methods choose for themselves: length, draws and step sizes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, Literal, Protocol, TypeVar
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dubiety.errors import require_count, require_positive
-from dubiety.inference import training
+from dubiety.inference import starts, training
 from dubiety.inference.posterior import Posterior
 from dubiety.model.joint import Model
 from dubiety.runtime.progress import Advance
@@ -21,6 +22,14 @@ Role = Literal["first", "trial", "last"]
 # The first stage is checked this many times, and has converged when it stops gaining so many nats
 # on a row.
 _CHECKS, _TOLERANCE = 15, 0.002
+# The most networks that the first stage trains, and the weights times rows that a step may cost.
+_MOST_STARTS, _STEP_WORK = 8, 1e6
+
+
+def is_linear(model: Model) -> bool:
+    """Whether the outputs are linear in the weights, so that no unit can be pruned away."""
+    layers = model.network.structure.dense
+    return len(layers) == 1 and layers[0].activation is None
 
 
 def magnitudes(model: Model, state: Tensor) -> Tensor:
@@ -80,6 +89,27 @@ class Stage:
     def tempered(self, model: Model) -> Model:
         return model.using(likelihood=Tempered(model.likelihood, self.temperature))
 
+    @property
+    def starts(self) -> int:
+        """How many random starts to train at once.
+
+        A small network often ends in a local optimum, and on the dense kernel several cost little
+        more than one.
+        """
+        network = self.model.network
+        if not (self.is_warm_start and network.is_compiled) or is_linear(self.model):
+            return 1
+        affordable = int(_STEP_WORK / (network.size * self.plan.batch_size))
+        return max(1, min(_MOST_STARTS, affordable))
+
+    def best_mode(self, state: Tensor) -> Tensor:
+        """The best point estimate from so many `starts`, of which `state` is one."""
+        states = starts.initial(self.model, self.starts, self.generator)
+        states[0] = state
+        gradient = training.of_joint(self.tempered(training.optimisable(self.model)))
+        states = self.ascend(gradient, states, rates_for(self.model, state), len(state))
+        return states[self.model.data.ranks.first(int(self._fits(len(state))(states).argmax()))]
+
     def ascend(
         self,
         gradient: training.Gradient,
@@ -90,7 +120,7 @@ class Stage:
         *,
         statistics: bool = True,
     ) -> Tensor:
-        """`training.ascend`, for a position whose first `width` entries are a state.
+        """`training.ascend`, for a position or a stack, whose first `width` entries are a state.
 
         Without `statistics`, BatchNorm keeps those that it has.
         """
@@ -102,21 +132,28 @@ class Stage:
 
         until = self._plateau(width) if self.is_warm_start and self.schedule.stops_early else None
         model = model if statistics else replace(model, pretrained=True)
-        memory = (memory, self.taken)
-        return training.ascend(
-            model, counted, start[None], rule, plan, self.generator, self.advance, memory, until
-        )[0]
+        settings = (plan, self.generator, self.advance, (memory, self.taken), until)
+        end = training.ascend(model, counted, torch.atleast_2d(start), rule, *settings)
+        return end.view_as(start)
 
     def _plateau(self, width: int) -> training.Plateau:
+        fits, ranks = self._fits(width), self.model.data.ranks
+
+        def score(positions: Tensor) -> float:
+            return ranks.first(float(fits(positions).mean()))
+
+        return training.Plateau(score, max(20, self.plan.steps // _CHECKS), _TOLERANCE)
+
+    def _fits(self, width: int) -> Callable[[Tensor], Tensor]:
+        """A function that gives each position's mean log likelihood, on some training rows."""
         model = training.optimisable(self.model)
         rows, size = model.data.spread(2 * self.plan.batch_size), model.network.size
 
-        def score(position: Tensor) -> float:
-            f = model.network.forward_all(position[:, :size], rows.x)
-            fit = model.log_likelihood(f, position[:, size:width], rows)
-            return model.data.ranks.first(float(fit) / model.total_weight)
+        def fits(positions: Tensor) -> Tensor:
+            f = model.network.forward_all(positions[:, :size], rows.x)
+            return model.log_likelihood(f, positions[:, size:width], rows) / model.total_weight
 
-        return training.Plateau(score, max(20, self.plan.steps // _CHECKS), _TOLERANCE)
+        return fits
 
 
 class Learner(Protocol[State]):
