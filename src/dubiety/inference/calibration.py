@@ -142,10 +142,12 @@ def measure(
     free: Iterable[str] = ("spread", "temperature", "noise"),
     start: Calibration | None = None,
     prior_std: float = 1.0,
+    widening: bool = False,
 ) -> Calibration:
     """The best values of the `free` factors that are `adjustable`. The rest are as in `start`.
 
-    Each one's logarithm has a normal prior about zero, with `prior_std`.
+    Each one's logarithm has a normal prior about zero, with `prior_std`. If `widening`, none is
+    below 1.
     """
     start, like = start or Calibration(), unseen[0].f
     names = [name for name in adjustable(likelihood, unseen[0].h) if name in free]
@@ -175,10 +177,16 @@ def measure(
         np.zeros(len(names)),
         jac=True,
         method="L-BFGS-B",
-        bounds=[(-_REACH, _REACH)] * len(names),
+        bounds=[(0 if widening else -_REACH, _REACH)] * len(names),
         options={"ftol": 1e-6, "gtol": 0.1 / rows, "maxfun": 40},
     )
     return replace(start, **dict(zip(names, np.exp(best.x).tolist(), strict=True)))
+
+
+def if_better(likelihood: Likelihood, unseen: Sequence[Unseen], found: Calibration) -> Calibration:
+    """`found` if it gains more than a nat, which Akaike's criterion charges; else no correction."""
+    gains = scores(likelihood, unseen, found) - scores(likelihood, unseen, Calibration())
+    return found if gains.sum() > 1 else Calibration()
 
 
 def validated(likelihood: Likelihood, unseen: Sequence[Unseen]) -> Calibration:

@@ -13,7 +13,8 @@ from dubiety.inference import training
 from dubiety.inference.method import Method, Run
 from dubiety.laplace.evidence import Evidence
 from dubiety.laplace.fisher import is_location_scale
-from dubiety.laplace.narrowing import narrowed
+from dubiety.laplace.leave_one_out import widened
+from dubiety.laplace.narrowing import narrowed, predicts_classes
 from dubiety.laplace.noise_level import is_plain
 from dubiety.laplace.posterior import FEW_OUTPUTS, Linearised
 from dubiety.laplace.structure import SMALL, STRUCTURES, Scheme
@@ -89,7 +90,13 @@ class Laplace(Method):
             notes={"training": training} | scheme.notes() | notes,
             results=results,
         )
-        return narrowed(posterior, model) if self.narrow and run.validation is None else posterior
+        if run.validation is not None:  # `fit` calibrates on them
+            return posterior
+        if predicts_classes(posterior):
+            return narrowed(posterior, model) if self.narrow else posterior
+        # A stated prior defines the posterior that the user wants.
+        is_open = evidence.scales.anchor is not None and not model.pretrained
+        return widened(posterior, model) if is_open else posterior
 
     def passes_once(self, model: Model) -> bool:
         return model.pretrained and model.likelihood.has_classes  # a noise takes further passes

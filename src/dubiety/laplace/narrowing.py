@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from scipy import optimize
 
+from dubiety.data import Data
 from dubiety.inference.calibration import Calibration
 from dubiety.model.distributions.observation import PADDING, Choices
 from dubiety.model.joint import Model
@@ -32,14 +33,16 @@ def predicts_classes(posterior: "Linearised") -> bool:
     return isinstance(predictor.likelihood.given(f, h), Choices)
 
 
-def narrowed(posterior: "Linearised", model: Model) -> "Linearised":
-    """`posterior`, calibrated on the `model`'s training rows if it predicts classes."""
-    if not predicts_classes(posterior):
-        return posterior
+def scored_rows(model: Model, most: int) -> Data:
+    """As many training rows as a calibration can afford, up to `most`."""
     outputs = math.prod(model.network.output_shape)
     affordable = max(_FEWEST_ROWS, int(_WORK / (model.network.work_per_row * outputs)))
-    count = max(4, min(_ROWS, affordable, _OUTPUTS // outputs))
-    parts = posterior.unseen(model.data.spread(count))
+    return model.data.spread(max(4, min(most, affordable, _OUTPUTS // outputs)))
+
+
+def narrowed(posterior: "Linearised", model: Model) -> "Linearised":
+    """A classifier's `posterior`, calibrated on the `model`'s training rows."""
+    parts = posterior.unseen(scored_rows(model, _ROWS))
     labels = sum(weighted((p.rows.y != PADDING)[None].to(p.f), p.rows.weight).sum() for p in parts)
 
     @cache
