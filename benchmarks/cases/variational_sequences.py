@@ -1,4 +1,4 @@
-"""The time that the variational methods take for a tiny GRU and a tiny transformer, on 161 rows."""
+"""The variational methods and `map`, for a tiny GRU and a tiny transformer, on 161 rows."""
 
 import time
 
@@ -43,7 +43,7 @@ def run(options: harness.Options) -> None:
     data, (x, y) = series(ROWS), series(500)
     harness.header("network", "method", "CPU seconds", "RMSE", "90% covers", "training")
     for make in (Recurrent, Transformer):
-        for name in options.methods or ("vi", "bbb", "alpha", "dropout", "ivon"):
+        for name in options.methods or ("vi", "bbb", "alpha", "dropout", "ivon", "map"):
             began = time.process_time()
             posterior = dubiety.fit(make(), data, "gaussian", method=name)
             seconds, scores = (

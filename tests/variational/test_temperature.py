@@ -88,6 +88,16 @@ def test_a_network_that_can_interpolate_its_rows_still_finds_noise(name):
     assert metrics.coverage(p, y[40:]) > 0.7
 
 
+@pytest.mark.slow
+def test_a_fit_that_overfits_at_every_usual_temperature_goes_warmer():
+    x = torch.randn(1300, 10)
+    y = x[:, 0] + x[:, 1].tanh() + torch.randn(1300)
+    net = mlp(10, 50, 2, activation=nn.ReLU)
+    posterior = dubiety.fit(net, (x[:300], y[:300]), "heteroscedastic", method="dropout")
+    assert float(posterior.notes["temperature"].split(",")[0]) > 1
+    assert metrics.rmse(posterior.predict(x[300:]), y[300:]) < 1.15
+
+
 def test_a_fit_that_has_converged_stops():
     x = torch.randn(200, 2)
     data = (x, x[:, 0] + torch.randn(200))

@@ -23,13 +23,12 @@ _Posterior = TypeVar("_Posterior", bound=Posterior)
 
 # The shares of the steps for the first stage, and for each temperature that is tried.
 _FIRST, _TRIAL = 0.3, 0.08
-_TRIALS, _FEWEST_TRIAL_STEPS = 5, 10
+_TRIALS, _EXTRA_TRIALS, _FEWEST_TRIAL_STEPS = 5, 3, 10
 # The coldest trial gives the noise the cost that so many weights have at temperature 1: for each
 # row, for each row if they are trained already, and at the least.
 _PER_ROW, _PER_ROW_IF_TRAINED, _FEWEST_WEIGHTS = 1 / 3, 1 / 10, 1000
-# Nats over all held-out rows. A warmer trial is preferred unless it loses the first, and ends the
-# search if it loses the second.
-_TIE, _WORSE = 1.0, 3.0
+# Nats over all held-out rows. A trial that loses so many ends the search.
+_WORSE = 3.0
 
 
 @dataclass(frozen=True)
@@ -68,13 +67,15 @@ def anneal(learner: Learner[State], model: Model, schedule: Schedule, run: Run) 
         length = first.taken.steps / first.plan.steps or 1
 
         def train(state: State, temperature: float, role: Role = "trial") -> State:
-            share = _TRIAL if role == "trial" else 1 - _FIRST - _TRIAL * (len(stages) - 1)
+            trials = min(_TRIALS, len(stages) - 1)
+            share = _TRIAL if role == "trial" else 1 - _FIRST - _TRIAL * trials
             rows, part = seen if role == "trial" else model, schedule.part(share * length)
             stages.append(Stage(rows, temperature, part, run.generator, advance, role))
             return learner.train(state, stages[-1])
 
         if judge and not given:
-            temperature, best, score = _search(ladder, start, train, judge)
+            extra = _EXTRA_TRIALS if schedule.stops_early else 0  # a given length is kept
+            temperature, best, score = _search(ladder, extra, start, train, judge)
             state = train(best, temperature, "last")
             if judge.has_worsened(score, state):  # a collapse can take longer than a trial
                 state = best
@@ -97,19 +98,30 @@ def anneal(learner: Learner[State], model: Model, schedule: Schedule, run: Run) 
 
 
 def _search(
-    ladder: list[float], state: State, train: Callable[[State, float], State], judge: Judge[State]
+    ladder: list[float],
+    extra: int,
+    state: State,
+    train: Callable[[State, float], State],
+    judge: Judge[State],
 ) -> tuple[float, State, Score]:
-    """The warmest trial that predicts about as well as any."""
-    best = -math.inf
-    for temperature in ladder:
+    """The warmest trial that predicts about as well as any.
+
+    Up to `extra` trials go beyond the `ladder`, for as long as the last one overfits badly.
+    """
+    best = None
+    for temperature in [*ladder, *(ladder[-1] * 2**k for k in range(1, extra + 1))]:
         state = train(state, temperature)
         score = judge.score(state)
+        if best is None or score.total > best[1].total:
+            best = (state, score)
+        loss, tie = best[1].total - score.total, judge.tie(*best, score)
         # Such a trial is too warm. If it scores well, that is because it has trained for longer.
         too_soft = score.calibration.temperature < 1 and temperature > ladder[0]
-        if score.total >= best - _TIE:
-            best = max(best, score.total)
+        if not loss > tie:
             chosen = (temperature / 2 if too_soft else temperature, state, score)
-        if too_soft or (score.total < best - _WORSE and not score.is_too_sure):
+        if too_soft or (loss > max(tie, _WORSE) and not score.is_too_sure):
+            break
+        if temperature >= ladder[-1] and not judge.overfits_badly(state, score):
             break
     return chosen
 

@@ -17,8 +17,8 @@ from dubiety.model.joint import Model
 from dubiety.model.likelihoods.base import weighted
 from dubiety.variational.schedule import Learner, Schedule, State
 
-# Nats, over all the rows, that a trial is charged for needing a calibration.
-_CALIBRATION_COST = 1.0
+# Nats, over all the rows: within which two trials tie, and that one is charged for a calibration.
+_TIE, _CALIBRATION_COST = 1.0, 1.0
 # A fit has collapsed if it loses this many nats on each target, and this many in all.
 _COLLAPSE_EACH, _COLLAPSE_TOTAL = 0.25, 8.0
 _WORSENED_EACH, _WORSENED_TOTAL = 0.05, 1.0
@@ -35,11 +35,17 @@ _FEWEST_SEEN = 500
 _USUAL_GAIN = 0.1
 
 
+def _standard_error(values: Tensor) -> float:
+    """That of their mean; zero if it is not finite."""
+    return float((values.var(correction=0) / len(values)).sqrt().nan_to_num(0, 0))
+
+
 class Score(NamedTuple):
     """The rows' log predictive density under a `calibration`, less what that costs."""
 
     total: float
     calibration: Calibration
+    each: Tensor  # each row's, before that cost
 
     @property
     def is_too_sure(self) -> bool:
@@ -77,17 +83,39 @@ class Judge(Generic[State]):
 
     def score(self, state: State) -> Score:
         drawn = self._drawn(state, self.rows)
-        plain = Score(self._total(drawn), Calibration())
+        plain = self._scored(drawn, Calibration())
         if not self.unseen:
             return plain
         found = calibration.measure(self.model.likelihood, drawn, ("temperature", "noise"))
-        total = self._total(drawn, found)
+        total, _, each = self._scored(drawn, found)
         if not (gain := total - plain.total) > _CALIBRATION_COST:
             return plain
         # A gain of z**2 / 2 means z standard errors, of which chance may well give 1.4.
         trust = 1 - gain**-0.5
         temperature, noise = (1 + trust * (k - 1) for k in (found.temperature, found.noise))
-        return Score(total - _CALIBRATION_COST, Calibration(temperature=temperature, noise=noise))
+        found = Calibration(temperature=temperature, noise=noise)
+        return Score(total - _CALIBRATION_COST, found, each)
+
+    def tie(self, state: State, score: Score, other: Score) -> float:
+        """The nats by which `other` may fall short of the `score` of `state`, and be as good.
+
+        A regression that overfits gets worse as it trains on, and a few rows that flatter it also
+        understate its noise. So it must then lead by a standard error.
+        """
+        error = _standard_error(score.each - other.each) * len(self.rows)
+        return max(_TIE, error) if error > _TIE and self._overfits(state, score) else _TIE
+
+    def overfits_badly(self, state: State, score: Score) -> bool:
+        return score.calibration.noise > _OVERFITS and self._overfits(state, score)
+
+    def _overfits(self, state: State, score: Score) -> bool:
+        """Whether a regression scores its training rows two standard errors above these."""
+        likelihood = self.model.likelihood
+        if likelihood.has_classes or not self.unseen:
+            return False
+        seen = self._drawn(state, self.model.data.spread(max(_FEWEST_SEEN, len(self.rows))))
+        gap = self._scored(seen, score.calibration).each.mean() - score.each.mean()
+        return float(gap) > 2 * _standard_error(score.each)
 
     def carried(self, found: Calibration, trial: State, end: State) -> Calibration:
         """The calibration for `end`, trained on all rows, given that `found` for a `trial`.
@@ -131,7 +159,7 @@ class Judge(Generic[State]):
         """Whether `end` predicts the rows far worse than the first stage's `start` did."""
         steady = self.model if self.model.pretrained else training.optimisable(self.model)
         before = replace(self, model=steady).score(start).total
-        loss = before - self._total(self._drawn(end, self.rows))
+        loss = before - self._scored(self._drawn(end, self.rows), Calibration()).total
         return loss > max(_COLLAPSE_TOTAL, _COLLAPSE_EACH * self._targets(self.rows))
 
     def _each(self, drawn: list[Unseen]) -> tuple[Tensor, float]:
@@ -158,11 +186,12 @@ class Judge(Generic[State]):
     def _drawn(self, state: State, rows: Data) -> list[Unseen]:
         return self.learner.posterior(self.model, state, self.draws).unseen(rows)
 
-    def _total(self, drawn: list[Unseen], found: Calibration | None = None) -> float:
+    def _scored(self, drawn: list[Unseen], found: Calibration) -> Score:
         """Processes agree on it, so that they stay in step."""
-        mean = calibration.score(self.model.likelihood, drawn, found or Calibration())
-        total = mean * sum(calibration.total_weight(part.rows) for part in drawn)
-        return self.model.data.ranks.first(-math.inf if math.isnan(total) else total)
+        each = calibration.scores(self.model.likelihood, drawn, found).cpu()
+        each = self.model.data.ranks.first(each)
+        total = float(each.sum())
+        return Score(-math.inf if math.isnan(total) else total, found, each)
 
     def _targets(self, rows: Data) -> float:
         return calibration.total_weight(rows) * math.prod(self.model.predictor.target_shape)
