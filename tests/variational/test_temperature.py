@@ -98,6 +98,15 @@ def test_a_fit_that_overfits_at_every_usual_temperature_goes_warmer():
     assert metrics.rmse(posterior.predict(x[300:]), y[300:]) < 1.15
 
 
+def test_pbp_drops_a_warm_start_that_overfits():
+    x = torch.randn(1300, 30)
+    y = x[:, 0] + torch.randn(1300)
+    net = mlp(30, 50, 1, activation=nn.ReLU)
+    p = dubiety.fit(net, (x[:300], y[:300]), "gaussian", method="pbp").predict(x[300:])
+    assert metrics.rmse(p, y[300:]) < 1.15
+    assert 0.85 < metrics.coverage(p, y[300:]) < 0.96
+
+
 def test_a_fit_that_has_converged_stops():
     x = torch.randn(200, 2)
     data = (x, x[:, 0] + torch.randn(200))

@@ -66,10 +66,10 @@ def anneal(learner: Learner[State], model: Model, schedule: Schedule, run: Run) 
         # A first stage that converges early shortens the others in proportion.
         length = first.taken.steps / first.plan.steps or 1
 
-        def train(state: State, temperature: float, role: Role = "trial") -> State:
+        def train(state: State, temperature: float, role: Role) -> State:
             trials = min(_TRIALS, len(stages) - 1)
-            share = _TRIAL if role == "trial" else 1 - _FIRST - _TRIAL * trials
-            rows, part = seen if role == "trial" else model, schedule.part(share * length)
+            share = 1 - _FIRST - _TRIAL * trials if role == "last" else _TRIAL
+            rows, part = model if role == "last" else seen, schedule.part(share * length)
             stages.append(Stage(rows, temperature, part, run.generator, advance, role))
             return learner.train(state, stages[-1])
 
@@ -101,16 +101,16 @@ def _search(
     ladder: list[float],
     extra: int,
     state: State,
-    train: Callable[[State, float], State],
+    train: Callable[[State, float, Role], State],
     judge: Judge[State],
 ) -> tuple[float, State, Score]:
     """The warmest trial that predicts about as well as any.
 
     Up to `extra` trials go beyond the `ladder`, for as long as the last one overfits badly.
     """
-    best = None
+    best, overfits = None, False
     for temperature in [*ladder, *(ladder[-1] * 2**k for k in range(1, extra + 1))]:
-        state = train(state, temperature)
+        state = train(state, temperature, "retrial" if overfits else "trial")
         score = judge.score(state)
         if best is None or score.total > best[1].total:
             best = (state, score)
@@ -121,7 +121,8 @@ def _search(
             chosen = (temperature / 2 if too_soft else temperature, state, score)
         if too_soft or (loss > max(tie, _WORSE) and not score.is_too_sure):
             break
-        if temperature >= ladder[-1] and not judge.overfits_badly(state, score):
+        overfits = judge.overfits_badly(state, score)
+        if temperature >= ladder[-1] and not overfits:
             break
     return chosen
 

@@ -87,7 +87,8 @@ class PBP(Method):
 
     The paper counts every row again in each pass. Here later passes forget earlier ones, as in
     stochastic expectation propagation (Li et al. 2015), so that a row counts ``1 / temperature``
-    times. The means start from ordinary training, since filtering alone misses sharp bends.
+    times. The means start from ordinary training, since filtering alone misses sharp bends; but
+    at random, as in the paper, if held-out rows show that training to overfit.
 
     Args:
         epochs: Passes over the rows. By default 40, and fewer beyond 50,000 rows.
@@ -139,7 +140,7 @@ class _State:
 
 @dataclass(frozen=True)
 class _Filter:
-    """Each stage filters afresh, from means at the warm start."""
+    """Each stage filters afresh, from means at the warm start, or else random ones."""
 
     moments: Moments
     passes: int
@@ -150,6 +151,8 @@ class _Filter:
 
     def train(self, state: _State, stage: Stage) -> _State:
         model = stage.model
+        if stage.role == "retrial" and not model.pretrained:
+            state = self.start(model)  # filtering does not undo a warm start that overfits
         if stage.role != "first":
             return self._filtered(state.centre, stage)
         if model.pretrained or is_linear(model):
@@ -173,7 +176,7 @@ class _Filter:
             moments.rows(rows.y),
         )
         passes = self.passes
-        if stage.role == "trial":
+        if stage.role != "last":
             passes = min(passes, math.ceil(_TRIAL_ROWS / len(rows)))
         for done in resuming(range(passes), weights, sites, prior, noise, generator):
             order = torch.randperm(len(rows), generator=generator, device=rows.y.device).cpu()

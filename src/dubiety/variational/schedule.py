@@ -17,7 +17,8 @@ from dubiety.runtime.progress import Advance
 from dubiety.variational.objectives import Tempered
 
 State = TypeVar("State")
-Role = Literal["first", "trial", "last"]
+# A retrial is a trial after one that overfitted badly.
+Role = Literal["first", "trial", "retrial", "last"]
 
 # The first stage is checked this many times, and has converged when it stops gaining so many nats
 # on a row.
