@@ -8,7 +8,9 @@ import pytest
 import torch
 from mixtures import KINDS, made
 from scipy import stats
+from support import BRIEF
 
+from dubiety import BayesianRegressor
 from dubiety.model.distributions.compiled import tails
 from dubiety.model.distributions.compiled.deferred import Deferred
 from dubiety.model.distributions.support import Support
@@ -89,6 +91,17 @@ def test_a_row_does_not_depend_on_the_others(kind):
         part = both(likelihood, f[:, rows], h)[0]
         assert part.moments().equal(whole.moments()[:, rows])
         assert part.quantiles(LEVELS).equal(whole.quantiles(LEVELS)[:, rows])
+
+
+@pytest.mark.usefixtures("no_torch")
+def test_the_regressor_predicts_by_the_kernels():
+    x = np.linspace(-1, 1, 100)[:, None]
+    y = np.random.default_rng(0).gamma(0.7, np.exp(x[:, 0]))
+    model = BayesianRegressor(BRIEF, 6, likelihood=made("amounts", 3, 1)[0]).fit(x, y)
+    with pytest.raises(AttributeError, match="_plain"):
+        model.predict_dist(x).cdf(1)
+    (mean, std), (lower, upper) = model.predict(x, return_std=True), model.predict_interval(x)
+    assert ((lower <= mean) & (mean + std / 10 < upper)).all()
 
 
 def test_rows_beyond_single_precision_come_from_torch():

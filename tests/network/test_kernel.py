@@ -97,6 +97,8 @@ def test_results_do_not_depend_on_threads_or_on_a_rows_place():
         torch.set_num_threads(threads)
     assert all(map(torch.equal, *results))
     assert torch.equal(network.forward(weights, x[order]), results[0][0][:, order])
+    for rows in (1, 3, 17, 1):  # narrow blocks, in buffers that earlier calls have used
+        assert torch.equal(network.forward(weights, x[:rows]), results[0][0][:, :rows])
 
 
 @pytest.mark.parametrize(
