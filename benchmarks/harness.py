@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
+Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,21 @@ class Options:
     resume: Path | None
 
 
-def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
+def timed(action: Callable[[], _Result], clock: Clock = time.perf_counter) -> tuple[_Result, float]:
     """The result of `action`, and its seconds."""
-    start = time.perf_counter()
-    return action(), time.perf_counter() - start
+    start = clock()
+    return action(), clock() - start
 
 
-def race(contestants: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+def race(
+    contestants: Mapping[str, Callable[[], object]],
+    rounds: int = 5,
+    clock: Clock = time.perf_counter,
+) -> dict[str, float]:
     """Each contestant's best seconds. They take turns, after an untimed round for compilers."""
-    times = [{name: timed(run)[1] for name, run in contestants.items()} for _ in range(rounds + 1)]
+    times = [
+        {name: timed(run, clock)[1] for name, run in contestants.items()} for _ in range(rounds + 1)
+    ]
     return {name: min(round_[name] for round_ in times[1:]) for name in contestants}
 
 

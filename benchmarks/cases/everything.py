@@ -1,132 +1,177 @@
-"""Every method, through every interface, on a small and a large synthetic table.
+"""Each feature, through every interface that has it, on a small and a large synthetic table.
 
-A figure in brackets is the time over its floor. That of a fit or a prediction is the time spent in
-the dense kernel, which is all arithmetic. That of saving or loading is writing or reading as many
-bytes. That of a command is the same work in Python, plus importing the libraries.
+Times are CPU seconds. In brackets is a ratio: in Python, to the plain fit or prediction through
+that interface; for a command, to the estimator's work plus importing the libraries. `--methods`
+takes features and the names of methods.
 """
 
-import os
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 import dubiety
 from benchmarks import harness
 from dubiety.estimators.networks import dense_network
 from dubiety.fitting import METHODS
 from dubiety.likelihoods import Gaussian, StudentT
-from dubiety.network.compiled import kernel
 
 # Rows to fit and to predict, and the effort.
-SIZES = {"small": (400, 400, "default"), "large": (30_000, 10_000, "quick")}
+SIZES = {"small": (400, 400, "default"), "large": (20_000, 5_000, "quick")}
 IMPORTS = "import torch, numba, pandas, sklearn.base; numba.njit(lambda: 0)()"
+INPUTS = list("abcdefghijkl")
+ROBUST = StudentT(heteroscedastic=True)
+KEYWORDS = {"weight": "sample_weight", "exposure": "exposure", "censored": "censored"}
 
 
-def table(rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
+def cpu_time() -> float:
+    """That of this process and of the commands that it has run."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def gamma(f: torch.Tensor) -> torch.distributions.Distribution:
+    return torch.distributions.Gamma(2.0, 2 / f[..., 0].exp())
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A `target` of `table`, with any column that has a `role`. `likelihood` is for `fit`."""
+
+    target: str = "y"
+    role: str | None = None
+    likelihood: Any = ROBUST
+    through: tuple[str, ...] = ("fit", "estimator", "command")
+    method: str = "auto"
+
+
+FEATURES = {
+    "plain": Feature(),
+    "weights": Feature(role="weight"),
+    "exposure": Feature("claims", "exposure", through=("estimator", "command")),
+    "censoring": Feature("time", "censored", through=("estimator", "command")),
+    "shapes": Feature("humps", through=("estimator", "command")),
+    "validation": Feature(through=("fit",)),
+    "networks": Feature(through=("fit",)),
+    "own-likelihood": Feature("amount", likelihood=gamma, through=("fit", "estimator")),
+}
+for _name, _method in METHODS.items():
+    FEATURES[_name] = Feature(
+        likelihood=ROBUST if _method().takes(ROBUST) else Gaussian(), method=_name
+    )
+
+
+def table(rows: int, seed: int) -> pd.DataFrame:
     rng = np.random.default_rng(seed)
-    x = pd.DataFrame(rng.normal(size=(rows, 12)), columns=list("abcdefghijkl"))
-    return x, np.sin(x["a"] * x["b"]) + abs(x["c"]) - x["d"] + 0.3 * rng.normal(size=rows)
+    x = pd.DataFrame(rng.normal(size=(rows, len(INPUTS))), columns=INPUTS)
+    signal = np.sin(x["a"] * x["b"]) + abs(x["c"]) - x["d"]
+    amount, exposure = rng.gamma(2, np.exp(signal / 3) / 2), rng.uniform(0.1, 1, rows)
+    follow_up = rng.exponential(3, rows)
+    return x.assign(
+        y=signal + 0.3 * rng.normal(size=rows),
+        amount=amount,
+        claims=rng.binomial(1, exposure / 2) * amount,
+        time=np.minimum(amount, follow_up),
+        humps=rng.normal(20 + 2 * signal + 30 * rng.binomial(1, 0.2, rows), 2).round(),
+        weight=rng.lognormal(size=rows),
+        exposure=exposure,
+        censored=amount > follow_up,
+    )
 
 
-def with_floor(action: Callable[[], Any]) -> tuple[Any, float, str]:
-    """The result, the seconds, and a cell that also gives those over the kernel's."""
-    run, inside = kernel.run, []
-    kernel.run = lambda *arguments: inside.append(harness.timed(partial(run, *arguments))[1])
-    try:
-        result, seconds = harness.timed(action)
-    finally:
-        kernel.run = run
-    ratio = f" ({seconds / sum(inside):.1f})" if sum(inside) > 0.02 * seconds else ""
-    return result, seconds, f"{seconds:.2g}" + ratio if seconds < 10 else f"{seconds:.0f}" + ratio
+def by_fit(name: str, train: pd.DataFrame, effort: str) -> Callable[[], Any]:
+    feature, options = FEATURES[name], {}
+    data = (train[INPUTS], train[feature.target])
+    widths = [len(INPUTS), 30, 30, 30, 2 if feature.likelihood is ROBUST else 1]
+    net: Any = dense_network(widths, "relu")
+    if feature.role:
+        options = {KEYWORDS[feature.role]: train[feature.role]}
+    if name in ("validation", "networks"):
+        held = table(len(train) // 4, 3)
+        options = {"validation": (held[INPUTS], held[feature.target])}
+    if name == "networks":  # the time does not depend on how well they were trained
+        net, options["pretrained"] = [dense_network(widths, "relu", s) for s in range(5)], True
+    options |= {"method": feature.method, "effort": effort}
+    return partial(dubiety.fit, net, data, feature.likelihood, **options)
 
 
-def write(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+def by_estimator(name: str, train: pd.DataFrame, effort: str) -> Callable[[], Any]:
+    feature = FEATURES[name]
+    likelihood = gamma if feature.likelihood is gamma else "auto"
+    model = dubiety.BayesianRegressor(feature.method, effort=effort, likelihood=likelihood)
+    options = {KEYWORDS[feature.role]: train[feature.role]} if feature.role else {}
+    return partial(model.fit, train[INPUTS], train[feature.target], **options)
 
 
-def in_python(fit: Callable, predict: Callable, load: Callable, x: Any, path: Path) -> tuple:
-    """The cells, and the seconds for what each of the two commands does."""
-    model, fitting, fitted = with_floor(fit)
-    p, _, predicted = with_floor(lambda: ((p := predict(model, x)).std, p)[1])
-    whole = harness.timed(lambda: ((q := predict(model, x)).std, q.interval(0.9)))[1]
-    intervals, row = harness.timed(partial(p.interval, 0.9))[1], x[:1]
-    model.save(path)
-    runs = {"row": lambda: predict(model, row).std, "save": partial(model.save, path), "load": load}
-    runs |= {
-        "write": partial(write, path.with_name("raw"), path.read_bytes()),
-        "read": path.read_bytes,
-    }
-    ms = {name: 1e3 * seconds for name, seconds in harness.race(runs, 2).items()}
-    files = (f"{ms[a]:.0f} ({ms[a] / ms[b]:.0f})" for a, b in (("save", "write"), ("load", "read")))
-    return [fitted, predicted, f"{intervals:.2g}", f"{ms['row']:.1f}", *files], fitting, whole
+def in_python(fit: Callable[[], Any], feature: Feature, new: pd.DataFrame) -> list[float]:
+    """Seconds to fit; to predict a mean, a standard deviation and an interval; and for one row."""
+    model, fitting = harness.timed(fit, cpu_time)
+    method = getattr(model, "predict_dist", model.predict)
+    options = {"exposure": 0.5} if feature.role == "exposure" else {}
+
+    def predict(x: pd.DataFrame) -> Any:
+        p = method(x, **options)
+        return p.mean, p.std, p.interval(0.9)
+
+    x = new[INPUTS]
+    whole = harness.race({"all": partial(predict, x)}, 1, cpu_time)
+    single = harness.race({"one": partial(predict, x[:1])}, 10, cpu_time)
+    return [fitting, whole["all"], single["one"]]
 
 
 def command(folder: Path, *arguments: str) -> float:
     call = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
-    return harness.timed(partial(call, [sys.executable, *arguments]))[1]
+    return harness.timed(partial(call, [sys.executable, *arguments]), cpu_time)[1]
 
 
-def one(name: str, size: str, folder: Path, imports: float) -> None:
-    rows, predicted, effort = SIZES[size]
-    (x, y), new, path = table(rows, 1), table(predicted, 2)[0], folder / "model.dub"
-    x.assign(y=y).to_csv(folder / "train.csv", index=False)
-    new.to_csv(folder / "new.csv", index=False)
-    method = METHODS[name]()
-    robust = StudentT(heteroscedastic=True)
-    noise = robust if method.takes(robust) else Gaussian()
-    net = dense_network([12, 30, 30, 30, 1 + noise.varies], "relu")
-    fit = partial(dubiety.fit, net, (x, y), noise, method=name, effort=effort)
-    cells, *_ = in_python(
-        fit, lambda m, x: m.predict(x), partial(dubiety.load, path, net), new, path
-    )
-    harness.row([name, "`fit`", *cells])
-    fit = partial(dubiety.BayesianRegressor(name, effort=effort).fit, x, y)
-    cells, *floors = in_python(
-        fit, lambda m, x: m.predict_dist(x), partial(dubiety.load, path), new, path
-    )
-    harness.row(["", "estimator", *cells])
-    fitting = f"fit train.csv --target y --method {name} --effort {effort} -o model.dub"
-    lines = (fitting, "predict model.dub new.csv -o out.csv")
-    seconds = [command(folder, "-m", "dubiety", *line.split()) for line in lines]
-    cells = [
-        f"{s:.1f} ({s / (floor + imports):.1f})" for s, floor in zip(seconds, floors, strict=True)
-    ]
-    harness.row(["", "command", *cells, "", "", "", ""])
+def by_command(feature: Feature, train: pd.DataFrame, effort: str, folder: Path) -> list[float]:
+    roles = [feature.role] if feature.role else []
+    train[[*INPUTS, feature.target, *roles]].to_csv(folder / "train.csv", index=False)
+    fitting = f"fit train.csv --target {feature.target} --method {feature.method} --effort {effort}"
+    fitting += "".join(f" --{role} {role}" for role in roles)
+    lines = (f"{fitting} -o model.dub", "predict model.dub new.csv -o out.csv")
+    return [command(folder, "-m", "dubiety", *line.split()) for line in lines]
+
+
+def cells(seconds: list[float], floors: list[float]) -> list[str]:
+    return [f"{s:.2g} ({s / floor:.1f})" for s, floor in zip(seconds, floors, strict=True)]
 
 
 def run(options: harness.Options) -> None:
-    for name in options.methods or METHODS:  # loads what is compiled
-        dubiety.BayesianRegressor(name, hidden=2, effort="quick").fit(
-            *table(20, 0)
-        ).predict_interval(table(2, 0)[0])
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        imports = min(command(folder, "-c", IMPORTS) for _ in range(3))
-        first = "import dubiety as d; d.BayesianRegressor(effort='quick').fit([[0], [1]], [0, 1])"
-        times = [command(folder, *a) for a in (("-m", "dubiety", "--help"), ("-c", first))]
-        print(f"Importing the libraries: {imports:.2f} s. --help: {times[0]:.2f} s. ", end="")
-        print(f"A first, tiny fit in a new process: {times[1]:.2f} s.")
+    asked = options.methods or [name for name in FEATURES if name not in METHODS]
+    chosen = {name: FEATURES[name] for name in ("plain", *asked)}
+    interfaces = {"fit": by_fit, "estimator": by_estimator}
+    for name, feature in chosen.items():  # loads what is compiled
+        for through in interfaces.keys() & feature.through:
+            in_python(interfaces[through](name, table(400, 0), "quick"), feature, table(2, 0))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        imports = min(command(folder, "-c", IMPORTS) for _ in range(2))
+        usage = command(folder, "-m", "dubiety", "--help")
+        print(f"Importing the libraries: {imports:.2f} s. --help: {usage:.2f} s.")
         for size in options.sets or SIZES:
-            print(f"\n{size}: {SIZES[size][0]:,} rows, effort {SIZES[size][2]}\n")
-            harness.header(
-                "method",
-                "through",
-                "fit s",
-                "predict s",
-                "intervals s",
-                "one row ms",
-                "save ms",
-                "load ms",
-            )
-            for method in options.methods or METHODS:
-                one(method, size, folder, imports)
+            rows, predicted, effort = SIZES[size]
+            train, new, plain = table(rows, 1), table(predicted, 2), {}
+            new[[*INPUTS, "exposure"]].to_csv(folder / "new.csv", index=False)
+            print(f"\n{size}: {rows:,} rows fitted at {effort} effort, {predicted:,} predicted\n")
+            harness.header("feature", "through", "fit, s", "predict, s", "one row, s")
+            for name, feature in chosen.items():
+                for through in (key for key in interfaces if key in feature.through):
+                    seconds = in_python(interfaces[through](name, train, effort), feature, new)
+                    harness.row(
+                        [name, through, *cells(seconds, plain.setdefault(through, seconds))]
+                    )
+                if "command" in feature.through:
+                    floors = [work + imports for work in seconds[:2]]
+                    found = by_command(feature, train, effort, folder)
+                    harness.row([name, "command", *cells(found, floors), ""])
