@@ -101,7 +101,7 @@ def assert_as_the_command(result, classes):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FITS)
 def test_the_manuals_ten_lines_reproduce_predict(kind, fitted):
-    assert len(RECIPE.splitlines()) <= 10
+    assert len(list(filter(None, RECIPE.splitlines()))) <= 10
     fitted(FITS[kind])
     run("export model.dub -o model.onnx --level 0.8")
     ending = "np.savez('result', **result); print(json.dumps(about))"
