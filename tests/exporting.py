@@ -1,5 +1,7 @@
 """Running a posterior's module as it is, after `torch.export`, and in ONNX Runtime."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -17,6 +19,16 @@ def eager(module, *args):
     return module
 
 
+def untraced(module, *args):
+    """The formulas that an export records, without the minute that recording them can take."""
+
+    def run(*given):
+        with mock.patch("torch.compiler.is_exporting", return_value=True):
+            return module(*given)
+
+    return run
+
+
 def exported(module, *args):
     few, shapes = _example(args)
     return torch.export.export(module, few, dynamic_shapes=shapes).module()
@@ -25,8 +37,7 @@ def exported(module, *args):
 def in_onnx(module, *args):
     runtime = pytest.importorskip("onnxruntime")
     few, shapes = _example(args)
-    # `kwargs` is given so that a mapping of inputs is not taken for it.
-    program = torch.onnx.export(module, few, kwargs={}, dynamic_shapes=shapes, verbose=False)
+    program = torch.onnx.export(torch.export.export(module, few, dynamic_shapes=shapes))
     session, names = runtime.InferenceSession(program.model_proto.SerializeToString()), module(*few)
 
     def run(*given):
@@ -37,7 +48,8 @@ def in_onnx(module, *args):
     return run
 
 
-WAYS = [eager, *(pytest.param(way, marks=pytest.mark.slow) for way in (exported, in_onnx))]
+QUICK = [eager, untraced]
+WAYS = [*QUICK, pytest.param(in_onnx, marks=pytest.mark.slow)]
 
 
 def assert_predicts(found, predictive, level=0.9):

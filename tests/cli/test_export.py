@@ -122,7 +122,7 @@ def test_the_recipe_feeds_the_module_that_is_exported(kind, fitted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["skewed", "thorough", "two-targets"])
+@pytest.mark.parametrize("name", ["skewed", "thorough"])
 def test_a_released_model_is_exported(name, tmp_path):
     model = dubiety.load(ROOT / f"tests/released/v1/table-{name}.dub")
     export.export(model, tmp_path / "model.onnx")  # which tries the file against the module

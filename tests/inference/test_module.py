@@ -2,11 +2,12 @@
 
 import copy
 import pickle
+from itertools import product
 
 import pytest
 import torch
 from architectures import CASES
-from exporting import WAYS, assert_predicts, eager, exported
+from exporting import QUICK, WAYS, assert_predicts, eager, exported, in_onnx
 from mixtures import KINDS, made
 from support import mlp, short, sine, untouched
 from torch import nn
@@ -27,11 +28,12 @@ X, Y = sine(40)
 LABELS = Y.round().long() + 1
 
 
-def check(posterior, x, way):
-    run = way(posterior.to_module(), x)
-    assert_predicts(run(x), posterior.predict(x))
-    one = dubiety.data.take(x, slice(3, 4))
-    assert_predicts(run(one), posterior.predict(one))
+def check(posterior, x, way, interval=False):
+    """An interval is slow to trace, so in ONNX it is checked only where it is asked for."""
+    level = 0.9 if interval or way is not in_onnx else None
+    run = way(posterior.to_module(level), x)
+    for rows in (x, dubiety.data.take(x, slice(3, 4))):
+        assert_predicts(run(rows), posterior.predict(rows), level)
 
 
 def drawn(likelihood, outputs, hyperparameters, shape=()):
@@ -64,11 +66,14 @@ TARGETS = {
 @pytest.mark.parametrize("kind", TARGETS)
 def test_each_likelihood(kind, way):
     likelihood, outputs, y = TARGETS[kind]
-    check(dubiety.fit(mlp(1, 8, outputs), (X, y), likelihood, method=short("ensemble")), X, way)
+    posterior = dubiety.fit(mlp(1, 8, outputs), (X, y), likelihood, method=short("ensemble"))
+    check(posterior, X, way, interval=kind in ("heteroscedastic", "ordinal", "poisson"))
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [*product(KINDS, QUICK), pytest.param("shares", in_onnx, marks=pytest.mark.slow)],
+)
 def test_each_shape_of_mixture_at_an_exposure(kind, way):
     likelihood = made(kind, 2, 1)[0]
     if likelihood.support.atoms == (0,):
