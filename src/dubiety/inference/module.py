@@ -108,6 +108,6 @@ class PredictiveModule(nn.Module):
         }
         # The quantiles of a torch distribution come from random draws.
         if self.level is not None and not isinstance(family, FromTorch):
-            found["lower"] = family.quantile((1 - self.level) / 2)
-            found["upper"] = family.quantile((1 + self.level) / 2)
+            levels = [(1 - self.level) / 2, (1 + self.level) / 2]
+            found["lower"], found["upper"] = family.quantiles(levels)
         return found

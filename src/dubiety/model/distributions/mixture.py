@@ -193,7 +193,7 @@ class Mixed(Numeric):
         return self._up_to(divided(y, self.multiplier), self.components)
 
     def quantile(self, q: float) -> Tensor:
-        masses, level = self.masses.mean(0), self.masses.new_full((self.masses.shape[1], 1), q)
+        masses, level = self.masses.mean(0), self.masses.new_ones(self.masses.shape[1], 1) * q
         found, left = torch.full_like(level, math.nan), level.clone()
         for a, atom in enumerate(self._atoms):
             below = self.components.pooled_cdf(self.transform.inward(atom)) + masses[:, :a].sum(

@@ -1,14 +1,19 @@
-"""Forms of the distributions that do without SciPy, so that they can be exported."""
+"""Forms of the distributions that do without SciPy, so that they can be exported.
+
+Each finds all its quantiles in one search, since an exported graph holds every step of each search.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dubiety.model.distributions import pooling, student_cdf
 from dubiety.model.distributions.counts import Counts
+from dubiety.model.distributions.mixture import Mixed
 from dubiety.model.distributions.observation import LocationScale, Observation
 from dubiety.model.distributions.stacked import Stacked
 
@@ -32,11 +37,17 @@ def traceable(family: Observation, known: Iterator[Tensor]) -> Observation:
     if isinstance(family, Stacked):
         return replace(family, parts=tuple(traceable(p, known) for p in family.parts))  # type: ignore[misc]
     if isinstance(family, LocationScale):
-        own = {field.name: getattr(family, field.name) for field in fields(LocationScale)}
-        return _Tabulated(**own, table=None if family.df is None else next(known))
+        table = None if family.df is None else next(known)
+        return _Tabulated(**_fields(family, LocationScale), table=table)
+    if isinstance(family, Mixed):
+        return _Repeated(**_fields(family, Mixed))
     if isinstance(family, Counts):
         return _Integrated(family.log_rate, family.shape)
     return family
+
+
+def _fields(family: Observation, kind: Any) -> dict[str, Any]:
+    return {field.name: getattr(family, field.name) for field in fields(kind)}
 
 
 @dataclass(frozen=True)
@@ -49,13 +60,34 @@ class _Tabulated(LocationScale):
         return student_cdf.looked_up((y - self.loc) / self.scale, self.table)
 
     def quantile(self, q: float) -> Tensor:
-        mean, epistemic, aleatoric = self.moments()
+        return self.quantiles([q])[0]
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        (mean, epistemic, aleatoric), q = self.moments(), self.loc.new_tensor(levels)[:, None, None]
         low, high = pooling.bracket(mean, (epistemic + aleatoric).sqrt(), q)
-        return pooling.halved(self.pooled_cdf, q, low, high)
+        wide = replace(self, loc=self.loc[:, None], scale=self.scale[:, None])
+        return pooling.halved(wide.pooled_cdf, q, low, high)
+
+
+@dataclass(frozen=True)
+class _Repeated(Mixed):
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """Those of a distribution that has every row once for each level."""
+        count, rows = len(levels), self.masses.shape[1]
+        index = torch.arange(rows, device=self.masses.device).repeat(count)
+        q: Any = self.masses.new_tensor(levels)[:, None].expand(-1, rows).reshape(-1, 1)
+        parts, masses = self.components.rows(index), self.masses.index_select(1, index)
+        found = replace(self, components=parts, masses=masses, multiplier=1.0).quantile(q)
+        return found.view(count, rows, 1) * self.multiplier
 
 
 @dataclass(frozen=True)
 class _Integrated(Counts):
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        q: Any = self.log_rate.new_tensor(levels)[:, None, None]
+        shape = None if self.shape is None else self.shape[:, None]
+        return _Integrated(self.log_rate[:, None], shape).quantile(q)
+
     def cdf(self, y: Tensor) -> Tensor:
         """The integral of its own slope in the log rate, towards the end where it is 0 or 1.
 
