@@ -183,7 +183,8 @@ def integrate(
     family = replace(family, scale=scale, latent_variance=latent)
     if len(family.loc) == 1 and outputs.covariance is not None and targets > 1:
         correlation = outputs.covariance / (scale[0, :, :, None] * scale[0, :, None])
-        correlation = correlation.diagonal_scatter(torch.ones_like(scale[0]), 0, 1, 2)
+        diagonal = torch.eye(targets, dtype=torch.bool, device=scale.device)
+        correlation = correlation.masked_fill(diagonal, 1)
         root = _cholesky(correlation, outputs.covariance.dtype)[None]
         family = CorrelatedNormal(family.loc, scale, None, latent, root)
     return predictor.outward(family)
