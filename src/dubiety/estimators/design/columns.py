@@ -12,7 +12,7 @@ from dubiety.tables.knots import Curve, Ramped
 MOST_LEVELS = 64  # that have an input each
 _COMMON, _FEWEST_ROWS = 0.005, 20  # what a level needs for one, in a column with more
 _TELLING = 8  # rows, from which a network may learn to tell a label
-_UNSEEN, _MOST_UNSEEN = 200, 0.05  # rows that must look as if their label were new
+_UNSEEN = 0.04  # the share of the rows that must look as if their label were new
 # A number is skewed if its correlation with its ranks is below this.
 _SKEWED = 0.9
 _BINS, _MOST_VALUES = 24, 1000
@@ -42,9 +42,8 @@ def with_effects(
     new = np.append(0 * table[0, :-1], 1)
     plain = np.bincount(codes)[codes, None] >= _TELLING
     own = np.column_stack([np.where(plain, effects.blurred, effects.own), effects.own_doubt])
-    wanted = min(_MOST_UNSEEN * len(codes), max(_UNSEEN, len(codes) / 500))
     order = np.random.default_rng(len(table)).permutation(len(codes))
-    hidden = order[: max(0, int(wanted - (own[:, -1] == 1).sum()))]
+    hidden = order[: max(0, int(_UNSEEN * len(codes) - (own[:, -1] == 1).sum()))]
     own[hidden] = new
     return replace(column, table=torch.from_numpy(np.vstack([table, new])).float()), own, hidden
 
