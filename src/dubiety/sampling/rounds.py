@@ -26,12 +26,12 @@ from dubiety.sampling.compiled_chain import AVERAGE, POSITION, PRECISION, Steps
 from dubiety.sampling.kernels.density import Chains
 from dubiety.sampling.leave_one_out import LeftOut, calibrated
 
-_BATCH = 256
+_BATCH = 512
 # Weights times rows, in a chain's first round on 3,000 rows; and what a row costs besides.
 _WORK, _ROW_WORK = 1.6e9, 700
 _FEWEST_STEPS = 600
 # Chains, the draws of each, and the most rounds, by effort.
-_QUICK, _USUAL, _LONG = (2, 12, 2), (4, 8, 5), (8, 12, 5)
+_QUICK, _USUAL, _LONG = (2, 12, 2), (4, 8, 5), (8, 12, 4)
 # What the batches' noise adds to a temperature of 1, as a round begins and while it draws.
 _HOT, _COOL = 0.8, 0.3
 _MANY_BATCHES = 40  # beyond which a round is too few passes for steps as cool as that
@@ -58,6 +58,7 @@ class Rounds(Method):
         if len(model.data) <= _BATCH:  # few rows leave many modes, and cost little
             count, rounds = max(count, _USUAL[0]), max(rounds, 3)
         steps = _first_steps(model, run.effort * _USUAL[0] / count)
+        count *= 1 + model.likelihood.has_classes  # a small probability takes more draws to find
         draws = draws_within_budget(model, count, None, draws)
         with run.progress("Sampling", steps * (2**rounds - 1)) as advance:
             sampler = Sampler(model, count, randomness.next_seed(run.generator), advance)
