@@ -35,6 +35,7 @@ EFFORTS = {"quick": 0.25, "default": 1.0, "thorough": 6.0}
 # Multiply-adds in one pass over the data, up to which "auto" samples on all rows.
 _SAMPLING_WORK = 3e8
 _MANY_CLASSES = 100
+_MANY_ROWS, _TABLE_WEIGHTS = 2000, 30_000  # from, and up to, which it samples in rounds
 _SAMPLING_WEIGHTS = 200_000  # the most in a dense network that it samples on minibatches
 _EXPORTED = [getattr(methods, name) for name in methods.__all__]
 METHODS: dict[str, type[Method]] = {cls.name: cls for cls in _EXPORTED if cls is not Method}
@@ -191,8 +192,9 @@ def _choose(model: Model, prior: Prior, given: bool) -> tuple[Method, str]:
     ):
         return Ensemble(members=4), "with this many classes, sampling is slow and underfits"
     is_table = isinstance(prior, Hierarchical) and prior.groups is not None
-    if is_table and not model.pretrained and compiled_joint.suits(model):
-        return Rounds(), "it is the quickest way to an accurate posterior for a table"
+    is_like_one = len(data) > _MANY_ROWS and network.size <= _TABLE_WEIGHTS
+    if (is_table or is_like_one) and not model.pretrained and compiled_joint.suits(model):
+        return Rounds(), "compiled minibatch steps are the quickest way to an accurate posterior"
     streamed = not isinstance(data.own if isinstance(data, Shards) else data, Data)
     deep = not network.structure.dense or network.size > _SAMPLING_WEIGHTS
     large = work > _SAMPLING_WORK or streamed
