@@ -1,10 +1,11 @@
 """Effective draws of the test predictions per CPU second: NUTS beside NumPyro's.
 
 Both sample one log joint, on 50 ReLU units, from the same trained starting points, with the same
-warm-up, draws, target acceptance and longest trajectory. NumPyro also runs at its default depth,
-where it is far less efficient. Its compilation is not counted.
+warm-up, draws, target acceptance and depth. They take turns, and each one's best time counts.
+Compilation does not.
 """
 
+import math
 import time
 from collections.abc import Callable
 
@@ -18,31 +19,41 @@ from dubiety.data import as_data
 from dubiety.estimators.networks import dense_network
 from dubiety.inference import starts, training
 from dubiety.model.build import build_model
+from dubiety.model.compiled_density import quickest
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness
 from dubiety.sampling.kernels import adaptation
 from dubiety.sampling.kernels.no_u_turn import NoUTurn
 
 HIDDEN = 50
-# For each tree depth: chains, and the trajectories of warm-up and again of draws.
-LENGTHS = {"concrete": {7: (4, 300), 10: (4, 200)}, "power": {7: (4, 200), 10: (2, 150)}}
-Result = tuple[torch.Tensor, float, float]
+CHAINS, DEPTH, ROUNDS = 4, 7, 3
+LENGTHS = {"concrete": 150, "power": 50}  # the trajectories of warm-up, and again of draws
+# XLA's fastest settings on one core.
+XLA = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_enable_fast_math": True,
+    "xla_cpu_multi_thread_eigen": False,
+}
+# Gives draws ``(length, C, D)``, and a chain's mean number of steps for each.
+Sampler = Callable[[], tuple[torch.Tensor, float]]
 
 
-def ours(model: Model, start: torch.Tensor, length: int, depth: int) -> Result:
-    """Draws ``(length, C, D)``, CPU seconds, and steps for each draw."""
-    began = time.process_time()
-    chains = adaptation.sample(
-        NoUTurn(0.8, 2**depth),
-        model,
-        start,
-        warmup=length,
-        draws=length,
-        thinning=1,
-        generator=randomness.seeded(0),
-        advance=lambda _: None,
-    )
-    return chains.draws, time.process_time() - began, chains.steps
+def ours(model: Model, start: torch.Tensor, length: int) -> Sampler:
+    def sample(length: int = length) -> tuple[torch.Tensor, float]:
+        chains = adaptation.sample(
+            NoUTurn(0.8, 2**DEPTH),
+            quickest(model, CHAINS),
+            start,
+            warmup=length,
+            draws=length,
+            thinning=1,
+            generator=randomness.seeded(0),
+            advance=lambda _: None,
+        )
+        return chains.draws, chains.steps
+
+    sample(1)
+    return sample
 
 
 def potential(model: Model, rows_last: bool) -> Callable:
@@ -70,8 +81,8 @@ def potential(model: Model, rows_last: bool) -> Callable:
     return energy
 
 
-def numpyro(model: Model, start: torch.Tensor, length: int, depth: int) -> Result:
-    """As `ours`, in the faster of two layouts. Chains run in turn, which on one core is best."""
+def numpyro(model: Model, start: torch.Tensor, length: int) -> Sampler:
+    """In the faster of two layouts. Chains run in turn, which on one core is best."""
     import jax
     from numpyro.infer import NUTS
 
@@ -84,7 +95,7 @@ def numpyro(model: Model, start: torch.Tensor, length: int, depth: int) -> Resul
         error = np.linalg.norm(gradient(moved[0].numpy()) + expected)
         assert error < 1e-3 * np.linalg.norm(expected), "the two log joints differ"
     times = harness.race(layouts)
-    kernel = NUTS(potential_fn=potential(model, min(times, key=times.get)), max_tree_depth=depth)
+    kernel = NUTS(potential_fn=potential(model, min(times, key=times.get)), max_tree_depth=DEPTH)
 
     def step(state: object, _: None) -> tuple[object, object]:
         state = kernel.sample(state, (), {})
@@ -95,19 +106,20 @@ def numpyro(model: Model, start: torch.Tensor, length: int, depth: int) -> Resul
         for c, position in enumerate(start)
     ]
     chain = jax.jit(lambda s: jax.lax.scan(step, s, length=2 * length)[1])
-    compiled = chain.lower(states[0]).compile()
-    began = time.process_time()
-    runs = jax.block_until_ready([compiled(state) for state in states])
-    seconds = time.process_time() - began
-    draws, steps = (np.stack([run[i][length:] for run in runs], 1) for i in (0, 1))
-    return torch.from_numpy(draws), seconds, float(steps.mean())
+    compiled = chain.lower(states[0]).compile(XLA)
+
+    def sample() -> tuple[torch.Tensor, float]:
+        runs = [compiled(state) for state in states]
+        draws, steps = (np.stack([run[i][length:] for run in runs], 1) for i in (0, 1))
+        return torch.from_numpy(draws), float(steps.mean())
+
+    return sample
 
 
 @torch.no_grad()
 def run(options: harness.Options) -> None:
-    contestants = {"dubiety": (ours, 7), "numpyro": (numpyro, 7), "numpyro-default": (numpyro, 10)}
-    columns = ("seconds", "steps a draw", "median ESS", "per second", "ESS within chains")
-    harness.header("set", "sampler", *columns, "per second", "median R-hat", "RMSE")
+    columns = ("seconds", "steps a draw", "µs a step", "median ESS", "per second")
+    harness.header("set", "sampler", *columns, "ESS within chains", "per second", "R-hat", "RMSE")
     for name in options.sets or LENGTHS:
         x, y, x_test, y_test = next(uci.splits(options.data, name))
         network = dense_network([x.shape[1], HIDDEN, 1], "relu")
@@ -115,17 +127,21 @@ def run(options: harness.Options) -> None:
             network, as_data((x, y), 0), likelihoods.Gaussian(), priors.Hierarchical()
         )
         plan, generator = training.Plan.for_model(model, 1), randomness.seeded(0)
-        for sampler in options.methods or contestants:
-            sample, depth = contestants[sampler]
-            chains, length = LENGTHS[name][depth]
-            start = training.warm_start(
-                model, starts.dispersed(model, chains, generator), plan, generator, abs
-            )
-            draws, seconds, steps = sample(model, start, length, depth)
+        start, length = starts.dispersed(model, CHAINS, generator), LENGTHS[name]
+        start = training.warm_start(model, start, plan, generator, abs)
+        samplers = {"dubiety": ours(model, start, length), "numpyro": numpyro(model, start, length)}
+        results, times = {}, dict.fromkeys(samplers, math.inf)
+        for sampler in [*samplers] * ROUNDS:
+            began = time.process_time()
+            results[sampler] = samplers[sampler]()
+            times[sampler] = min(times[sampler], time.process_time() - began)
+        for sampler, (draws, steps) in results.items():
+            seconds = times[sampler]
             f = model.network.forward_all(draws.flatten(0, 1), model.predictor.inputs(x_test[:100]))
-            f = f.reshape(length, chains, -1).numpy()
+            f = f.reshape(length, CHAINS, -1).numpy()
             pooled, rhat = (np.median(s(f, 1, 0)) for s in (array_stats.ess, array_stats.rhat))
-            within = sum(np.median(array_stats.ess(f[:, [c]], 1, 0)) for c in range(chains))
+            within = sum(np.median(array_stats.ess(f[:, [c]], 1, 0)) for c in range(CHAINS))
             rmse = np.sqrt(np.mean((y.mean() + y.std() * f.mean((0, 1)) - y_test[:100]) ** 2))
-            rates = (pooled, pooled / seconds, within, within / seconds)
+            each = 1e6 * seconds / (2 * length * steps)
+            rates = (each, pooled, pooled / seconds, within, within / seconds)
             harness.row([name, sampler, seconds, round(steps), *map(float, (*rates, rhat, rmse))])

@@ -16,12 +16,16 @@ from dubiety.runtime.jit import pointer
 
 def suits(model: Model) -> bool:
     """Whether the network, the likelihood and the prior all have compiled forms."""
+    return isinstance(model.prior, GroupDensity) and has_compiled_likelihood(model)
+
+
+def has_compiled_likelihood(model: Model) -> bool:
+    """Whether all but the weights' prior has a compiled form."""
     path, likelihood = model.network.cost.compiled, model.likelihood
     return (
         path is not None
         and path.fixed is None
         and isinstance(model.data, Data)
-        and isinstance(model.prior, GroupDensity)
         and likelihood.is_built_in
         and likelihood.kernel(model.data.y.shape[1]) is not None
         and likelihood.normal_prior() is not None
@@ -65,7 +69,7 @@ class Joint(NamedTuple):
 
 def joints(model: Model, batches: Batches, count: int) -> list[Joint]:
     """One for each of so many chains."""
-    network, likelihood, prior = model.network, model.likelihood, cast(GroupDensity, model.prior)
+    network, likelihood = model.network, model.likelihood
     form, dtype = cast(Any, likelihood.kernel(batches.y.shape[1])), batches.tiles.dtype
     hyperprior = np.array(cast(Any, likelihood.normal_prior()).numpy(), dtype, order="C")
     state, own = np.zeros((1, network.size + hyperprior.shape[1]), dtype), []
@@ -77,8 +81,15 @@ def joints(model: Model, batches: Batches, count: int) -> list[Joint]:
     arrays = kernel.with_buffers(buffers, batches.tiles[0], state, f, state)
     given = (f, batches.y[0], h, batches.weight[0], value, by_f, by_h, *form.settings)
     functions = (pointer(kernel.run, 1, True, arrays), pointer(form.function, *given))
-    shared: Any = (*functions, form.settings, hyperprior, prior.group.numpy(), prior.arrays)
+    shared: Any = (*functions, form.settings, hyperprior, *_groups(model, dtype))
     return [Joint(*each, *shared) for each in own]
+
+
+def _groups(model: Model, dtype: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+    """Each weight's group, and `GroupDensity.arrays`. Under any other prior, all are empty."""
+    if isinstance(model.prior, GroupDensity):
+        return model.prior.group.numpy(), model.prior.arrays
+    return np.zeros(0, np.int64), (np.zeros((0, 4), np.uint64), *np.zeros((2, 0), dtype))
 
 
 @numba.njit(fastmath={"contract"})

@@ -7,10 +7,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numba
 from numba.core import caching, serialize, types
+from numba.extending import overload
 
 from dubiety.runtime.files import replacing
 
@@ -32,6 +33,16 @@ def cached(calls: Sequence[ModuleType] = (), **options: Any) -> Callable[[Any], 
         with suppress(RuntimeError):  # both the installation and the home folder are read-only
             dispatcher._cache = _Cache(function, _edition(*files))
         return dispatcher
+
+    return decorate
+
+
+def instead_of(function: Any, **options: Any) -> Callable[[Any], Any]:
+    """Compiled code that calls `function` runs the decorated one."""
+
+    def decorate(compiled: Any) -> Any:
+        overload(function, jit_options=cast(Any, options), strict=False)(lambda *_: compiled)
+        return compiled
 
     return decorate
 

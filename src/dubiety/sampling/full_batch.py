@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
+
+from torch import Tensor
 
 from dubiety.errors import InputError, require_count, require_positive
 from dubiety.inference import training
 from dubiety.inference.method import Method, Run
+from dubiety.model.compiled_density import quickest
 from dubiety.model.joint import Model
 from dubiety.sampling.chains import MarkovChains, anchored_plan, draws_within_budget, run_chains
 from dubiety.sampling.kernels import adaptation
+from dubiety.sampling.kernels.density import Chains
 from dubiety.sampling.kernels.hamiltonian import Metropolis, Transition
 from dubiety.sampling.kernels.metric import DENSE_SIZE
 from dubiety.sampling.kernels.no_u_turn import NoUTurn
@@ -67,7 +71,12 @@ def sample(
     usual = lengths(model, run.effort, chains)[0]
     draws, warmup = draws_within_budget(model, chains, draws, usual), warmup or usual * thinning
     plan = anchored_plan(model, min(1, run.effort), chains, None)
-    sampler = partial(adaptation.sample, kernel, warmup=warmup, draws=draws, thinning=thinning)
+    options: dict[str, Any] = {"warmup": warmup, "draws": draws, "thinning": thinning}
+
+    def sampler(model: Model, start: Tensor, **given: Any) -> Chains:
+        target = quickest(model, len(start))
+        return adaptation.sample(kernel, target, start, **options, **given)
+
     result = run_chains(model, run, chains, plan, sampler, warmup + draws * thinning, anchored=True)
     mass = "dense" if result.draws.shape[2] <= DENSE_SIZE else "diagonal"
     text = (

@@ -26,21 +26,33 @@ def _digamma(x: float) -> float:
     return total + math.log(x) - 0.5 / x - r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r / 240)))
 
 
+@numba.njit(fastmath={"reassoc"})
+def _total(weight: Any) -> float:
+    """The sum in float64. Numba's own is not vectorised."""
+    total = 0.0
+    for i in range(len(weight)):
+        total += weight[i]
+    return total
+
+
 @numba.njit(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
 def _rows(
     loc: Any, offset: Any, y: Any, weight: Any, settings: Any, by_loc: Any, by_offset: Any
 ) -> tuple[float, float, float]:
-    """One target of one state. `tail` is ``1 / df``: zero for normal noise."""
+    """One target of one state. `tail` is ``1 / df``: zero for normal noise.
+
+    Normal noise of one scale has no `offset`, and gets a loop of its own with no exp or log in it.
+    """
     real, (level, floor, swing, tail) = y.dtype.type, settings
     one, value, by_level, by_tail = real(1), real(0), real(0), real(0)
     squeeze, moves = (one / swing, one) if swing else (real(0), real(0))
     power, normal = ((one / tail + one) / real(2), real(0)) if tail else (real(0), real(0.5))
     for i in range(len(y)):
-        moved = tanh(offset[i] * squeeze)
+        moved = real(0) if offset is None else tanh(offset[i] * squeeze)
         above_floor = exp(level + swing * moved)
         precision = one / (floor + above_floor)
         z = (y[i] - loc[i]) * precision
-        crowding = one + tail * z * z
+        crowding = one if offset is None else one + tail * z * z
         pull, excess = z * (one + tail) / crowding, log(crowding)
         stretch = pull * z - one
         by_log_scale = weight[i] * stretch * above_floor * precision
@@ -71,7 +83,7 @@ def location_scale(
     """`df` is 0 if `h` ends with it."""
     real, targets = f.dtype.type, len(y)
     unused = np.empty_like(y[0])  # stands in for the offsets' gradient, where there are none
-    count = targets * weight.astype(np.float64).sum()
+    count = targets * _total(weight)
     for s in range(len(f)):
         degrees = df if df else 2 + math.exp(h[s, -1])
         by_h[s], by_df = 0, 0.0
@@ -82,8 +94,11 @@ def location_scale(
             settings = (level, real(floor[t]), real(swing), real(1 / degrees))
             for start in range(0, y.shape[1], _BLOCK):
                 rows = slice(start, start + _BLOCK)
-                given = (f[s, t][rows], f[s, second][rows], y[t][rows], weight[rows], settings)
-                part, by_level, by_tail = _rows(*given, by_f[s, t][rows], by_offset[rows])
+                rest = (y[t][rows], weight[rows], settings, by_f[s, t][rows], by_offset[rows])
+                if swing or not math.isinf(df):
+                    part, by_level, by_tail = _rows(f[s, t][rows], f[s, second][rows], *rest)
+                else:
+                    part, by_level, by_tail = _rows(f[s, t][rows], None, *rest)
                 if levels:
                     by_h[s, place] += by_level
                 value[s] += part

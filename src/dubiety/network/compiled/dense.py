@@ -130,6 +130,13 @@ class Dense:
         kernel.pack(x, tiles)
         return tiles
 
+    def compressed(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Rows ``(N, K)`` without their zeros; or empty arrays, if skipping those would not pay."""
+        break_even = self._inputs // 3 - 12  # nonzeros in a row, as measured
+        if break_even > 0 and len(x) > _FEW_ROWS:
+            return sparse.compress(x, break_even * len(x))
+        return self._uncompressed
+
     def arrays(self, size: int, tiles: int) -> tuple[Any, ...]:
         """For `kernel.with_buffers`, on one vector of this `size` and so many `tiles`."""
         space = self._workspace(1, size, tiles, 1)
@@ -141,10 +148,7 @@ class Dense:
         if w.shape[1] < self._size or x.shape[1] != self._inputs or w.dtype != space.tiles.dtype:
             raise ValueError(f"Weights {w.shape} or inputs {x.shape} do not suit this network.")
         rows = np.ascontiguousarray(x.numpy(force=True), w.dtype)
-        space.compressed = self._uncompressed
-        break_even = self._inputs // 3 - 12  # nonzeros in a row, as measured
-        if break_even > 0 and len(rows) > _FEW_ROWS:
-            space.compressed = sparse.compress(rows, break_even * len(rows))
+        space.compressed = self.compressed(rows)
         if not len(space.compressed[0]):
             kernel.pack(rows, space.tiles)
         outputs = np.empty((len(w), self._outputs, len(rows)), w.dtype)

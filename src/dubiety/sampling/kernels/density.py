@@ -1,10 +1,11 @@
 """What a sampler needs of a density, and what it gives back."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeGuard
 
 from torch import Tensor
 
+from dubiety.runtime.jit import instead_of
 from dubiety.runtime.ranks import Ranks
 
 
@@ -16,6 +17,39 @@ class LogDensity(Protocol):
 
     def log_joint(self, states: Tensor, /) -> tuple[Tensor, Tensor]:
         """The log density ``(C,)`` in float64, and its gradient."""
+
+
+class CompiledDensity(LogDensity, Protocol):
+    """A density on the CPU that a Numba loop can evaluate, with no Python between its steps."""
+
+    def run_loop(self, loop: Any, states: Any, /, *others: Any) -> None:
+        """Share the chains among threads, which each call ``loop(own, chains, states, *others)``.
+
+        `states` is an array ``(C, D)``. The loop gives `own`, and one state, to `log_joint_at`.
+        """
+
+
+def is_compiled(target: LogDensity) -> TypeGuard[CompiledDensity]:
+    return hasattr(target, "run_loop")
+
+
+def log_joint_at(target: LogDensity, states: Tensor) -> tuple[Tensor, Tensor]:
+    return target.log_joint(states)
+
+
+@instead_of(log_joint_at)
+def _log_joint_at(target: Any, state: Any) -> Any:
+    parts, function = target.content
+    return function(parts, state)
+
+
+def gradient_at(target: LogDensity, states: Tensor) -> Tensor:
+    return target.gradient(states)
+
+
+@instead_of(gradient_at)
+def _gradient_at(target: Any, state: Any) -> Any:
+    return log_joint_at(target, state)[1]
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numba
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 from torch.linalg import vecdot
 
 from dubiety.runtime import randomness
-from dubiety.sampling.kernels.density import LogDensity
-from dubiety.sampling.kernels.metric import Metric
+from dubiety.runtime.jit import cached
+from dubiety.sampling.kernels import density, metric, stacks
+from dubiety.sampling.kernels.density import LogDensity, gradient_at, is_compiled, log_joint_at
+from dubiety.sampling.kernels.metric import Metric, drift, kick
+from dubiety.sampling.kernels.stacks import chance, dot, finite_or_inf, store, times, where
 
 # An error in energy beyond this is a divergence, as in Stan.
 DIVERGENCE = 1000.0
@@ -23,14 +28,22 @@ class Point(NamedTuple):
     log_density: Tensor  # (C,)
     gradient: Tensor  # (C, D)
 
-    def where(self, keep: Tensor, other: "Point") -> "Point":
-        """This point for the chains in `keep` ``(C,)``, and `other` for the rest."""
-        rows = keep[:, None]
-        return Point(
-            self.position.where(rows, other.position),
-            self.log_density.where(keep, other.log_density),
-            self.gradient.where(rows, other.gradient),
-        )
+    def cloned(self) -> "Point":
+        """A copy, for a compiled loop to overwrite."""
+        return Point(*(part.clone(memory_format=torch.contiguous_format) for part in self))
+
+
+@numba.njit
+def point_of(chain: int, position: Any, log_density: Any, gradient: Any) -> Point:
+    """One chain's point, in a compiled loop."""
+    return Point(position[chain], log_density[chain], gradient[chain])
+
+
+@numba.njit
+def store_point(chain: int, point: Any, position: Any, log_density: Any, gradient: Any) -> None:
+    store(position, chain, point.position)
+    store(gradient, chain, point.gradient)
+    log_density[chain] = point.log_density
 
 
 class Record(NamedTuple):
@@ -38,7 +51,7 @@ class Record(NamedTuple):
 
     acceptance: Tensor  # (C,)
     divergent: Tensor  # (C,)
-    steps: int  # gradients taken
+    steps: float  # the mean length of the chains' trajectories
 
 
 class Transition(Protocol):
@@ -62,19 +75,42 @@ class Transition(Protocol):
 def leapfrog(
     target: LogDensity, start: Point, momentum: Tensor, step: Metric, steps: int
 ) -> tuple[Point, Tensor]:
-    """The point and momentum after `steps`. Only the last of them needs the density."""
-    momentum = step.kick(momentum.clone(), start.gradient, 0.5)
-    position = step.drift(start.position, momentum)
+    """The point and momentum after `steps`, in a compiled loop if the `target` allows."""
+    if not is_compiled(target):
+        return integrate(target, start, momentum, step, steps)
+    end, last = start.cloned(), momentum.clone(memory_format=torch.contiguous_format)
+    target.run_loop(_integrate_each, *(part.numpy() for part in (*end, last)), step.array, steps)
+    return end, last
+
+
+@register_jitable
+def integrate(
+    target: LogDensity, start: Point, momentum: Tensor, step: Metric, steps: int
+) -> tuple[Point, Tensor]:
+    """Between the steps the half kicks merge. Only the last step needs the density."""
+    momentum = kick(step, times(momentum, 1.0), start.gradient, 0.5)
+    position = drift(step, start.position, momentum)
     for _ in range(steps - 1):
-        position = step.drift(position, step.kick(momentum, target.gradient(position)))
-    end = Point(position, *target.log_joint(position))
-    return end, step.kick(momentum, end.gradient, 0.5)
+        kick(step, momentum, gradient_at(target, position), 1.0)
+        position = drift(step, position, momentum)
+    log_density, gradient = log_joint_at(target, position)
+    return Point(position, log_density, gradient), kick(step, momentum, gradient, 0.5)
 
 
+@cached(calls=[density, metric, stacks])
+def _integrate_each(
+    target: Any, chains: Any, x: Any, value: Any, slope: Any, momentum: Any, step: Any, steps: int
+) -> None:
+    for c in chains:
+        end, last = integrate(target, point_of(c, x, value, slope), momentum[c], step[c], steps)
+        store_point(c, end, x, value, slope)
+        store(momentum, c, last)
+
+
+@register_jitable
 def energy(point: Point, momentum: Tensor) -> Tensor:
     """The Hamiltonian ``(C,)`` in float64; infinite where the trajectory broke down."""
-    total = 0.5 * momentum.square().sum(1, dtype=torch.float64) - point.log_density
-    return total.nan_to_num_(math.inf, math.inf, math.inf)
+    return finite_or_inf(0.5 * dot(momentum, momentum) - point.log_density)
 
 
 def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -108,10 +144,10 @@ class Metropolis:
         first = randomness.normal(start.position, generator)
         end, last = leapfrog(target, start, first, step, steps)
         error = energy(end, last) - energy(start, first)
-        acceptance, divergent = (-error).exp_().clamp_(max=1), error > DIVERGENCE
+        acceptance, divergent = chance(error), error > DIVERGENCE
         if tuning and self.limit:
             turned = vecdot(step.whiten(end.position - start.position), last) < 0
             growth = math.exp(0.6 * (_TURNING - float(turned.double().mean())))
             self.length = min(self.limit, max(2, self.length * growth))
-        moved = end.where(uniform(error, generator) < acceptance, start)
+        moved = where(uniform(error, generator) < acceptance, end, start)
         return moved, Record(acceptance, divergent, steps)

@@ -1,9 +1,13 @@
 """Preconditioners, and their estimation from a stretch of a run. Each chain has its own."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from dubiety.runtime.jit import instead_of
 
 # Up to this many dimensions the preconditioner is a full matrix.
 DENSE_SIZE = 64
@@ -21,6 +25,11 @@ class Metric:
     @property
     def dense(self) -> bool:
         return self.factor.ndim == 3
+
+    @property
+    def array(self) -> np.ndarray:
+        """For compiled loops, where each chain's metric is a matrix: a diagonal is one row."""
+        return (self.factor if self.dense else self.factor[:, None]).contiguous().numpy()
 
     def scaled(self, step: Tensor) -> "Metric":
         """``step * L``, for steps ``(C,)``."""
@@ -43,6 +52,38 @@ class Metric:
         if self.dense:
             return torch.linalg.solve_ex(self.factor, displacement[:, :, None]).result[:, :, 0]
         return displacement / self.factor
+
+
+drift, kick = Metric.drift, Metric.kick  # as functions, which a compiled loop can call
+
+
+@instead_of(drift, fastmath={"contract", "reassoc", "nsz"})
+def _drift(factor: Any, position: Any, momentum: Any) -> Any:
+    moved = np.empty_like(position)
+    if len(factor) == 1:
+        for i in range(len(moved)):
+            moved[i] = position[i] + factor[0, i] * momentum[i]
+        return moved
+    for i in range(len(moved)):
+        speed = position.dtype.type(0)
+        for j in range(len(moved)):
+            speed += factor[i, j] * momentum[j]
+        moved[i] = position[i] + speed
+    return moved
+
+
+@instead_of(kick, fastmath={"contract"})
+def _kick(factor: Any, momentum: Any, gradient: Any, time: Any) -> Any:
+    time = momentum.dtype.type(time)
+    if len(factor) == 1:
+        for i in range(len(momentum)):
+            momentum[i] += time * gradient[i] * factor[0, i]
+        return momentum
+    for i in range(len(momentum)):
+        force = time * gradient[i]
+        for j in range(len(momentum)):
+            momentum[j] += force * factor[i, j]
+    return momentum
 
 
 class Spread:

@@ -1,7 +1,8 @@
 """The No-U-Turn sampler (Hoffman and Gelman 2014), in Betancourt's multinomial form (2017).
 
 A trajectory doubles, forwards or backwards at random, until it turns back on itself, and the
-next state is drawn from along it. All chains double together, and those that have stopped wait.
+next state is drawn from along it. In torch all chains double together, and those that have
+stopped wait. A compiled density runs the same code for one chain at a time.
 
 A leaf of the tree lies `stride` leapfrog steps from the last. That map is as reversible and
 volume-preserving as one step, so the sampler stays exact, while the density and the tree's
@@ -10,25 +11,32 @@ bookkeeping are needed some twenty times a trajectory rather than a thousand.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
-from torch.linalg import vecdot
 
 from dubiety.runtime import randomness
-from dubiety.sampling.kernels.density import LogDensity
+from dubiety.runtime.jit import cached
+from dubiety.sampling.kernels import density, hamiltonian, metric, stacks
+from dubiety.sampling.kernels.density import LogDensity, is_compiled
 from dubiety.sampling.kernels.hamiltonian import (
     DIVERGENCE,
     Point,
     Record,
     energy,
-    leapfrog,
+    integrate,
+    point_of,
+    store_point,
     uniform,
 )
 from dubiety.sampling.kernels.metric import Metric
+from dubiety.sampling.kernels.stacks import chance, dot, log_sum, plus, some, times, where
 
 _LEAVES = 16  # that the stride should leave in a typical tree
+_DEEPEST = 10  # doublings. A longer trajectory has a longer stride.
+_LOG_HALF = math.log(0.5)
 
 
 class _Span(NamedTuple):
@@ -38,74 +46,77 @@ class _Span(NamedTuple):
     last: Tensor
     total: Tensor
 
-    def joined(self, other: "_Span") -> tuple["_Span", Tensor]:
-        """This and the stretch after it, and whether that still heads outwards ``(C,)``.
 
-        Each half is also tested with the other's nearest state, to catch a turn at the seam.
-        """
-        total = self.total + other.total
-        sums = torch.stack([total, self.total + other.first, self.last + other.total])
-        ends = [self.first, self.first, self.last, other.last, other.first, other.last]
-        outward = vecdot(torch.stack(ends).unflatten(0, (2, 3)), sums).amin((0, 1)) > 0
-        return _Span(self.first, other.last, total), outward
+@register_jitable
+def _heads_outward(first: Tensor, last: Tensor, total: Tensor) -> Tensor:
+    return (dot(first, total) > 0) & (dot(last, total) > 0)
 
 
-class _Tree:
-    """One transition's trajectories."""
+@register_jitable
+def _joined(one: _Span, other: _Span) -> tuple[_Span, Tensor]:
+    """A stretch and the one after it, and whether that still heads outwards ``(C,)``.
 
-    def __init__(
-        self, target: LogDensity, start: Point, stride: int, generator: torch.Generator
-    ) -> None:
-        self.target, self.stride, self.generator = target, stride, generator
-        self.momentum = randomness.normal(start.position, generator)
-        self.energy = energy(start, self.momentum)
-        self.tip = self.candidate = start
-        self.log_weight = torch.zeros_like(self.energy)  # of the half that is being grown
-        self.alive = torch.ones_like(self.energy, dtype=torch.bool)
-        self.divergent = ~self.alive
-        self.errors: list[Tensor] = []  # of each leaf; NaN for a chain that had stopped
+    Each half is also tested with the other's nearest state, to catch a turn at the seam.
+    """
+    total = plus(one.total, other.total)
+    outward = _heads_outward(one.first, other.last, total)
+    outward &= _heads_outward(one.first, other.first, plus(one.total, other.first))
+    outward &= _heads_outward(one.last, other.last, plus(one.last, other.total))
+    return _Span(one.first, other.last, total), outward
 
-    def sample(self, step: Metric, depth: int) -> Point:
-        """Double up to `depth` times. Going backwards is going forwards from the reversed tail."""
-        chosen = tail = self.tip
-        span = _Span(self.momentum, self.momentum, self.momentum)
-        log_weight = torch.zeros_like(self.energy)
-        for level in range(depth):
-            keep = uniform(log_weight, self.generator) < 0.5
-            self.tip, tail = self.tip.where(keep, tail), tail.where(keep, self.tip)
-            reverse = (-span.last, -span.first, -span.total)
-            span = _Span(*(a.where(keep[:, None], b) for a, b in zip(span, reverse, strict=True)))
-            self.momentum, self.log_weight = span.last, torch.full_like(log_weight, -math.inf)
-            span, outward = span.joined(self._grow(step, level))
-            # Favouring the new half moves further, and keeps detailed balance.
-            chosen = self.candidate.where(
-                self.alive & self._happens(self.log_weight - log_weight), chosen
-            )
-            log_weight = log_weight.logaddexp(self.log_weight)
-            self.alive &= outward
-            if not self.alive.any():
+
+@register_jitable
+def _sample(
+    target: LogDensity, start: Point, momentum: Tensor, step: Metric, stride: int, thresholds: Any
+) -> tuple[Point, Tensor, Tensor, Tensor]:
+    """The next point; and the leaves' number, their summed acceptance, and whether one diverged.
+
+    `thresholds` ``(2**depth, 3, C)`` are logs of uniform numbers: an event of chance ``exp(x)``
+    happens if ``x`` is above one. The start is leaf 0, and each later leaf has a row. That row
+    serves the leaf itself and, if a doubling begins there, its direction and its choice of half.
+    """
+    first = energy(start, momentum)
+    leaves = accepted = log_weight = 0 * first
+    alive, divergent = first < math.inf, first < -math.inf
+    chosen = tip = tail = start
+    span, size = _Span(momentum, momentum, momentum), 1
+    while size < len(thresholds) and some(alive):
+        # Going backwards is going forwards from the reversed tail.
+        keep = thresholds[size, 1] < _LOG_HALF
+        tip, tail = where(keep, tip, tail), where(keep, tail, tip)
+        reverse = _Span(times(span.last, -1.0), times(span.first, -1.0), times(span.total, -1.0))
+        span = where(keep, span, reverse)
+        candidate, momentum, new_weight, subtrees = tip, span.last, log_weight - math.inf, [span]
+        for leaf in range(size):
+            tip, momentum = integrate(target, tip, momentum, step, stride)
+            error = energy(tip, momentum) - first
+            leaves, accepted = leaves + alive, accepted + alive * chance(error)
+            divergent = divergent | (alive & (error > DIVERGENCE))
+            alive = alive & (error <= DIVERGENCE)
+            new_weight = log_sum(new_weight, -error)
+            candidate = where(-error - new_weight > thresholds[size + leaf, 0], tip, candidate)
+            subtree, count = _Span(momentum, momentum, momentum), leaf + 1
+            while count % 2 == 0:  # once for each subtree that this leaf completes
+                subtree, outward = _joined(subtrees.pop(), subtree)
+                alive, count = alive & outward, count // 2
+            subtrees.append(subtree)
+            if not some(alive):
                 break
-        return chosen
+        # Favouring the new half moves further, and keeps detailed balance.
+        chosen = where(alive & (new_weight - log_weight > thresholds[size, 2]), candidate, chosen)
+        span, outward = _joined(span, subtrees.pop())
+        alive, log_weight, size = alive & outward, log_sum(log_weight, new_weight), 2 * size
+    return chosen, leaves, accepted, divergent
 
-    def _grow(self, step: Metric, level: int) -> _Span:
-        """Add ``2**level`` leaves at the tip, drawing `candidate` from them by their weights."""
-        if level:
-            span = self._grow(step, level - 1)
-            if self.alive.any():
-                span, outward = span.joined(self._grow(step, level - 1))
-                self.alive &= outward
-            return span
-        self.tip, self.momentum = leapfrog(self.target, self.tip, self.momentum, step, self.stride)
-        error = energy(self.tip, self.momentum) - self.energy
-        self.errors.append(error.where(self.alive, math.nan))
-        self.divergent |= self.errors[-1] > DIVERGENCE
-        self.alive &= ~self.divergent
-        self.log_weight = self.log_weight.logaddexp(-error)
-        self.candidate = self.tip.where(self._happens(-error - self.log_weight), self.candidate)
-        return _Span(self.momentum, self.momentum, self.momentum)
 
-    def _happens(self, log_chance: Tensor) -> Tensor:
-        return uniform(log_chance, self.generator).log_() < log_chance
+@cached(calls=[density, hamiltonian, metric, stacks])
+def _sample_each(target: Any, chains: Any, x: Any, value: Any, slope: Any, given: Any) -> None:
+    momentum, step, stride, thresholds, tally = given
+    for c in chains:
+        start = point_of(c, x, value, slope)
+        found = _sample(target, start, momentum[c], step[c], stride, thresholds[:, :, c])
+        store_point(c, found[0], x, value, slope)
+        tally[0, c], tally[1, c], tally[2, c] = found[1], found[2], found[3]
 
 
 @dataclass
@@ -125,11 +136,18 @@ class NoUTurn:
         tuning: bool,
     ) -> tuple[Point, Record]:
         stride = 2 ** max(0, round(math.log2(self.length / _LEAVES)))
-        tree = _Tree(target, start, stride, generator)
-        end = tree.sample(step, (self.limit // stride + 1).bit_length() - 1)
-        errors = torch.stack(tree.errors)
+        depth = min(_DEEPEST, (self.limit // stride + 1).bit_length() - 1)
+        momentum = randomness.normal(start.position, generator)
+        thresholds = uniform(start.log_density.expand(2**depth, 3, -1), generator).log_()
+        if is_compiled(target):
+            end, tally = start.cloned(), torch.empty_like(thresholds[0])
+            given = (momentum.numpy(), step.array, stride, thresholds.numpy(), tally.numpy())
+            target.run_loop(_sample_each, *(part.numpy() for part in end), given)
+            leaves, accepted, divergent = tally[0], tally[1], tally[2] > 0
+        else:
+            found = _sample(target, start, momentum, step, stride, thresholds)
+            end, leaves, accepted, divergent = found
+        steps = stride * float(leaves.mean())
         if tuning:
-            typical = stride * float((~errors.isnan()).sum(0).double().mean())
-            self.length = self.length**0.6 * typical**0.4
-        acceptance = (-errors).exp_().clamp_(max=1).nanmean(0)
-        return end, Record(acceptance, tree.divergent, stride * len(errors))
+            self.length = self.length**0.6 * steps**0.4
+        return end, Record(accepted / leaves, divergent, steps)
