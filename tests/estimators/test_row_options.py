@@ -54,8 +54,8 @@ def test_weights_give_the_exact_posterior_of_their_effective_sample():
 
 @pytest.mark.parametrize("kind", ["counts", "claims", "signed", "poisson"])
 def test_a_fit_with_exposure_finds_the_rate(g, kind, tmp_path):
-    x = g.uniform(-1, 1, (3000, 1))
-    exposure, rate = g.uniform(0.05, 1, 3000) * (2 + x[:, 0]), np.exp(0.5 * x[:, 0])
+    x = g.uniform(-1, 1, (8000, 1))
+    exposure, rate = g.uniform(0.05, 1, 8000) * (2 + x[:, 0]), np.exp(0.5 * x[:, 0])
     y = g.poisson(exposure * rate).astype(float)
     if kind == "claims":
         y = g.gamma(2 * y, 0.5)

@@ -15,6 +15,14 @@ from numba.extending import overload
 
 from dubiety.runtime.files import replacing
 
+# For a function that sums in any order, and that another compiled one calls. It must be inlined: a
+# call would reach one build of it in the process that compiled it, and another in later processes.
+SUMMING: Any = {
+    "fastmath": {"contract", "reassoc", "nsz", "arcp"},
+    "error_model": "numpy",
+    "forceinline": True,
+}
+
 
 def compilable(tensor: Any) -> bool:
     """Whether a Numba loop can work on a torch tensor."""

@@ -82,11 +82,10 @@ def calibrated(posterior: _Samples, model: Model) -> _Samples:
         return posterior
     left_out = LeftOut.of(model, draws)
     rows, unseen = left_out.rows, [Unseen(left_out.f, h, left_out.rows, left_out.log_weights)]
-    best = calibration.measure(likelihood, unseen, [name])
-    scores = [calibration.score(likelihood, unseen, factors) for factors in (best, Calibration())]
-    factor = 1.0
-    if len(rows) * (scores[0] - scores[1]) > 1:  # what Akaike's criterion charges for a parameter
-        # So few draws cannot take a row out wholly, which overstates the correction.
-        factor = math.sqrt(best.spread * min(1, best.noise / _NOISE_BIAS))
+    best = calibration.if_better(
+        likelihood, unseen, calibration.measure(likelihood, unseen, [name])
+    )
+    # So few draws cannot take a row out wholly, which overstates the correction.
+    factor = math.sqrt(best.spread * min(1, best.noise / _NOISE_BIAS))
     found = Calibration(**{name: model.data.ranks.first(factor)})
     return posterior.calibrated(found, f"by leaving out each of {len(rows):,} rows")

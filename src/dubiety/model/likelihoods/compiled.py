@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.runtime.jit import cached
+from dubiety.runtime.jit import SUMMING, cached
 from dubiety.runtime.vectormath import exp, log, tanh
 
 _BLOCK = 1024  # rows summed in the working precision; the blocks are summed in float64
@@ -26,7 +26,7 @@ def _digamma(x: float) -> float:
     return total + math.log(x) - 0.5 / x - r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r / 240)))
 
 
-@numba.njit(fastmath={"reassoc"})
+@numba.njit(**SUMMING)
 def _total(weight: Any) -> float:
     """The sum in float64. Numba's own is not vectorised."""
     total = 0.0
@@ -35,7 +35,7 @@ def _total(weight: Any) -> float:
     return total
 
 
-@numba.njit(fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
+@numba.njit(**SUMMING)
 def _rows(
     loc: Any, offset: Any, y: Any, weight: Any, settings: Any, by_loc: Any, by_offset: Any
 ) -> tuple[float, float, float]:

@@ -25,13 +25,12 @@ from dubiety.runtime import jit
 from dubiety.runtime.vectormath import exp, log, tanh
 
 _BLOCK = 256
-_LOOP: Any = {"fastmath": {"contract", "reassoc", "nsz", "arcp"}, "error_model": "numpy"}
 # What is kept for each component: its log probability of the row, and that one's derivatives.
 _VALUE, _BY_LOC, _BY_LEVEL, _BY_CHANGE, _BY_TAIL = range(5)
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
-@numba.njit(**_LOOP)
+@numba.njit(**jit.SUMMING)
 def _points(y: Any, loc: Any, precision: Any, tail: Any, out: Any) -> None:
     """Fill `out` from the density, at the middle of each row's interval."""
     real, low, high, log_width = loc.dtype.type, y[0], y[1], y[2]
@@ -48,7 +47,7 @@ def _points(y: Any, loc: Any, precision: Any, tail: Any, out: Any) -> None:
         by_tail[i] = e * (e - r * slope) / tail - bend * r
 
 
-@numba.njit(**_LOOP)
+@numba.njit(**jit.SUMMING)
 def _intervals(y: Any, loc: Any, precision: Any, tail: Any, out: Any) -> None:
     """Overwrite `out` from the distribution function, for the intervals that are not narrow."""
     real, low, high = loc.dtype.type, y[0], y[1]
@@ -79,7 +78,7 @@ def _intervals(y: Any, loc: Any, precision: Any, tail: Any, out: Any) -> None:
         by_tail[i] = (at_a * a - at_b * b - stretched) / tail if wide else by_tail[i]
 
 
-@numba.njit(**_LOOP)
+@numba.njit(**jit.SUMMING)
 def _component(f: Any, y: Any, settings: Any, has_intervals: bool, out: Any, work: Any) -> None:
     """`f` is the shared location and change, then the component's own."""
     shared_loc, shared_change, own_loc, own_change = f
@@ -103,7 +102,7 @@ def _component(f: Any, y: Any, settings: Any, has_intervals: bool, out: Any, wor
         by_change[i] = by_level[i] * slope[i]
 
 
-@numba.njit(**_LOOP)
+@numba.njit(**jit.SUMMING)
 def _softmax(shares: Any, rows: int, work: Any) -> None:
     real, top, total = shares.dtype.type, work[0], work[1]
     top[:], total[:] = -np.inf, 0
@@ -122,7 +121,7 @@ def _softmax(shares: Any, rows: int, work: Any) -> None:
             own[i] = own[i] * (real(1) / total[i])
 
 
-@numba.njit(**_LOOP)
+@numba.njit(**jit.SUMMING)
 def _pool(y: Any, start: int, weight: Any, parts: Any, shares: Any, owed: Any, work: Any) -> float:
     """The rows' weighted log probability.
 
@@ -165,7 +164,7 @@ def _pool(y: Any, start: int, weight: Any, parts: Any, shares: Any, owed: Any, w
     return float(found)
 
 
-@numba.njit(**_LOOP)
+@numba.njit(**jit.SUMMING)
 def _collect(part: Any, owed: Any, gain: Any, by_f: Any) -> tuple[float, float]:
     """Pass one component's derivatives on to the outputs, and sum those by its level and tail."""
     shared_loc, shared_change, own_loc, own_change = by_f
@@ -188,7 +187,7 @@ def _collect(part: Any, owed: Any, gain: Any, by_f: Any) -> tuple[float, float]:
     return float(by_level), float(by_tail)
 
 
-@numba.njit(**_LOOP)
+@numba.njit(**jit.SUMMING)
 def _add(source: Any, constant: Any, target: Any, rows: int) -> None:
     for i in range(rows):
         target[i] = source[i] + constant

@@ -12,7 +12,7 @@ from torch import Tensor
 from dubiety.errors import InputError, require_positive
 from dubiety.model.priors.base import Density, NormalDensity, Prior
 from dubiety.network import Layout
-from dubiety.runtime.jit import cached, compilable
+from dubiety.runtime.jit import SUMMING, cached, compilable
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,7 @@ def _runs(group: np.ndarray) -> np.ndarray:
 
 # The two loops below stand in for torch's scatter and gather, which take five times as long.
 # Their `ascontiguousarray` makes no copy: it tells Numba that a row is contiguous.
-_COMPILE: Any = {"fastmath": {"contract", "reassoc", "nsz"}}
-
-
-@cached(**_COMPILE)
+@cached(**SUMMING)
 def spreads(weights: Any, runs: Any, rates: Any) -> Any:
     found = np.empty((len(weights), len(rates)))
     for s in range(len(weights)):
@@ -154,7 +151,7 @@ def spreads(weights: Any, runs: Any, rates: Any) -> Any:
     return found
 
 
-@cached(**_COMPILE)
+@cached(**SUMMING)
 def _add_group_gradient(weights: Any, total: Any, runs: Any, rates: Any, shapes: Any) -> None:
     precisions = (shapes / spreads(weights, runs, rates)).astype(weights.dtype)
     for s in range(len(weights)):

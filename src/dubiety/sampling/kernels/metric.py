@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.runtime.jit import instead_of
+from dubiety.runtime.jit import SUMMING, instead_of
 
 # Up to this many dimensions the preconditioner is a full matrix.
 DENSE_SIZE = 64
@@ -57,7 +57,7 @@ class Metric:
 drift, kick = Metric.drift, Metric.kick  # as functions, which a compiled loop can call
 
 
-@instead_of(drift, fastmath={"contract", "reassoc", "nsz"})
+@instead_of(drift, **SUMMING)
 def _drift(factor: Any, position: Any, momentum: Any) -> Any:
     moved = np.empty_like(position)
     if len(factor) == 1:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.runtime.jit import instead_of
+from dubiety.runtime.jit import SUMMING, instead_of
 
 
 def where(keep: Tensor, kept: Any, other: Any) -> Any:
@@ -70,7 +70,7 @@ def dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(1, dtype=torch.float64)
 
 
-@instead_of(dot, fastmath={"reassoc", "nsz"})
+@instead_of(dot, **SUMMING)
 def _dot(first: Any, second: Any) -> float:
     total = 0.0
     for i in range(len(first)):
