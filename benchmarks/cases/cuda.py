@@ -15,6 +15,7 @@ from dubiety import likelihoods, methods, priors
 from dubiety.data import as_data
 from dubiety.estimators.networks import dense_network
 from dubiety.inference import starts, training
+from dubiety.model.build import build_model
 from dubiety.model.joint import Model
 from dubiety.runtime import randomness
 from dubiety.sampling.kernels import adaptation
@@ -57,7 +58,7 @@ def numpyro(model: Model, start: torch.Tensor) -> float:
 def sampling(rows: int) -> None:
     net, (x, y) = dense_network([8, nuts.HIDDEN, 1], "relu"), table(rows)
     build = partial(
-        Model.build,
+        build_model,
         data=as_data((x, y), 0),
         likelihood=likelihoods.Gaussian(),
         prior=priors.Hierarchical(),

@@ -29,7 +29,7 @@ def ours(model: Model) -> float:
         stochastic.Langevin(),
         minibatch.noisy(model, start, BATCH, generator),
         start,
-        stochastic.Schedule.cyclical(WARMUP, 2 * STEPS, 8, 2),
+        stochastic.StepSizes.cyclical(WARMUP, 2 * STEPS, 8, 2),
         preconditioned=True,
         step_size=None,
         generator=generator,
