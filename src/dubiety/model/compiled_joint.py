@@ -92,7 +92,7 @@ def _groups(model: Model, dtype: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...
     return np.zeros(0, np.int64), (np.zeros((0, 4), np.uint64), *np.zeros((2, 0), dtype))
 
 
-@numba.njit(fastmath={"contract"})
+@numba.njit
 def likelihood_gradient(
     joint: Any, batches: Any, batch: int, state: Any, out: Any, precision: Any, mode: Any
 ) -> None:

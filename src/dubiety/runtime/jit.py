@@ -15,13 +15,10 @@ from numba.extending import overload
 
 from dubiety.runtime.files import replacing
 
-# For a function that sums in any order, and that another compiled one calls. It must be inlined: a
-# call would reach one build of it in the process that compiled it, and another in later processes.
-SUMMING: Any = {
-    "fastmath": {"contract", "reassoc", "nsz", "arcp"},
-    "error_model": "numpy",
-    "forceinline": True,
-}
+# For functions that compiled ones call, and that may round as they like. They must be inlined:
+# a call would reach one build in the process that compiled it, and another in later processes.
+FUSING: Any = {"fastmath": {"contract"}, "error_model": "numpy", "forceinline": True}
+SUMMING: Any = FUSING | {"fastmath": {"contract", "reassoc", "nsz", "arcp"}}  # in any order
 
 
 def compilable(tensor: Any) -> bool:

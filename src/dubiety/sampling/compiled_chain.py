@@ -13,7 +13,7 @@ import numpy as np
 from dubiety.model import compiled_joint
 from dubiety.model.priors import hierarchical
 from dubiety.network.compiled import kernel
-from dubiety.runtime.jit import cached
+from dubiety.runtime.jit import FUSING, cached
 
 _MEMORY = 100  # steps, for the masses
 _AVERAGED = 0.3  # the time over which a draw is averaged, where a swing takes 2 pi
@@ -35,7 +35,7 @@ class Steps(NamedTuple):
     offset: np.ndarray  # of its noise, in the pool
 
 
-@numba.njit(fastmath={"contract"}, error_model="numpy")
+@numba.njit(**FUSING)
 def _move(chain: Any, slope: Any, mode: Any, noise: Any, settings: Any) -> None:
     batches, size, friction, kick, weakness, forgetting = settings
     real = chain.dtype.type

@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 
 from dubiety.network.compiled import simd, sparse
 from dubiety.network.compiled.simd import GATE, RECTIFY, SCALE, STORE, TILE, address, uncounted
-from dubiety.runtime.jit import cached
+from dubiety.runtime.jit import FUSING, cached
 from dubiety.runtime.vectormath import exp, normal_cdf, tanh
 
 IDENTITY, RELU, TANH, GELU, SILU = range(5)
@@ -26,7 +26,7 @@ product, outer, collapse, *_ = simd.operations(simd.HOST)
 _VECTOR_BYTES = simd.HOST.width
 
 
-@numba.njit(fastmath={"contract"}, error_model="numpy")
+@numba.njit(**FUSING)
 def _activate(kind: int, values: np.ndarray, slopes: np.ndarray) -> None:
     """Apply a smooth activation to `values` in place, and write its derivative to `slopes`."""
     real = values.dtype.type

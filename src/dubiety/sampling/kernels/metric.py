@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubiety.runtime.jit import SUMMING, instead_of
+from dubiety.runtime.jit import FUSING, SUMMING, instead_of
 
 # Up to this many dimensions the preconditioner is a full matrix.
 DENSE_SIZE = 64
@@ -72,7 +72,7 @@ def _drift(factor: Any, position: Any, momentum: Any) -> Any:
     return moved
 
 
-@instead_of(kick, fastmath={"contract"})
+@instead_of(kick, **FUSING)
 def _kick(factor: Any, momentum: Any, gradient: Any, time: Any) -> Any:
     time = momentum.dtype.type(time)
     if len(factor) == 1:

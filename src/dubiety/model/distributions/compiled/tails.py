@@ -10,11 +10,11 @@ from numba.extending import intrinsic
 from numba.np.unsafe import ndarray
 from scipy import special
 
+from dubiety.runtime.jit import FUSING
 from dubiety.runtime.vectormath import exp, f32, log
 
 # For a loop over rows. It allocates nothing, so it needs no reference counts, and compiles sooner.
-LOOP: Any = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
-_INLINE: Any = {"fastmath": {"contract"}, "error_model": "numpy", "forceinline": True}
+LOOP: Any = FUSING | {"_nrt": False}
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 _STUDENT_TERMS = 19
 _as_tuple: Any = ndarray.to_fixed_tuple
@@ -67,14 +67,14 @@ def _typed_polynomial(_: Any, x: Any, coefficients: Any) -> Any:
 _polynomial: Any = intrinsic(_typed_polynomial)
 
 
-@numba.njit(**_INLINE)
+@numba.njit(**FUSING)
 def mills(x: Any, series: Any, real: Any) -> Any:
     """The ratio at ``x >= 0``, from its `series`."""
     t = real(4) / (real(4) + x)
     return _polynomial(t + t - real(1), series) * t
 
 
-@numba.njit(**_INLINE)
+@numba.njit(**FUSING)
 def deviate(r: Any, tail: Any, real: Any) -> tuple[Any, Any]:
     """``asinh(tail r) / tail``, and its derivative."""
     x = abs(tail * r)
