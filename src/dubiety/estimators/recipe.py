@@ -1,6 +1,6 @@
 """The model of a table: everything but the method."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Recipe:
     progress: bool | None
     hidden: tuple[int, ...]
     activation: str = "relu"
+    options: dict[str, Any] = field(default_factory=dict)  # of `fit`, in place of the caller's
 
     @property
     def widths(self) -> list[int]:
@@ -49,7 +50,9 @@ class Recipe:
             weight = torch.ones_like(scaled.x[:, 0]) if rows.weight is None else rows.weight
             rows = replace(rows, weight=share * weight)
             notes["targets"] = f"their errors are alike, so each counts {share:.2f} times"
-        posterior = fitting.fit(network, rows, self.likelihood, prior=prior, **options)
+        posterior = fitting.fit(
+            network, rows, self.likelihood, prior=prior, **options | self.options
+        )
         units = storage.moved(scaled.units, self.device)
         units = replace(units, targets=posterior.predictor.units.targets)
         posterior.predictor = replace(posterior.predictor, units=units)

@@ -15,7 +15,9 @@ from dubiety.inference import holdout
 from dubiety.model.predictive import Predictive
 
 _FEWEST_ROWS = 100  # with fewer, a fifth of them cannot tell recipes apart
-_MOST_ROWS = 10_000
+_FEW_ROWS, _MOST_ROWS = 2500, 10_000
+# Chains that start from trained networks and see every row keep detail that minibatches wash out.
+_EXACT = {"method": "mclmc", "effort": "default"}
 
 
 def suits(rows: Data) -> bool:
@@ -29,10 +31,11 @@ def choose(recipe: Recipe, table: Table, given: dict[str, Any]) -> tuple[Recipe,
     Each keeps the fields that the user has `given`.
     """
     wider = tuple(units * 3 // 2 for units in recipe.hidden)
+    few = len(table.rows) <= _FEW_ROWS
     variants: dict[str, tuple[Style, dict[str, Any]]] = {
         "the default": (Style(), {}),
         "smooth": (Style(whitened=True), {"activation": "silu", "hidden": wider}),
-        "detailed": (Style(ramps=32), {}),
+        "detailed": (Style(ramps=True), {"options": _EXACT} if few else {}),
         "shallow": (Style(), {"hidden": recipe.hidden[:1]}),
     }
 
@@ -46,6 +49,8 @@ def choose(recipe: Recipe, table: Table, given: dict[str, Any]) -> tuple[Recipe,
 
     def trial(name: str) -> Tensor:
         rival = varied(name, kept)
+        if rival.options:
+            rival = replace(rival, options=_EXACT | {"effort": "quick"})
         x = rival.design.encoder.encode(held.frame, held.values)
         return _scores(rival.fit().predictive(x, torch.float64).to("cpu"), held.rows.y)
 

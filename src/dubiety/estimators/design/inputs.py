@@ -35,7 +35,7 @@ class Style:
 
     plain: bool = False  # nothing at all: a model without hidden layers is then linear
     whitened: bool = False
-    ramps: int = 0
+    ramps: bool = False
 
 
 AS_NEEDED = Style()
@@ -111,7 +111,7 @@ class _Draft:
     def scaled(self, x: np.ndarray, style: Style, wide: bool = False) -> Scaled:
         # A linear fit to classes is no guide to their logits.
         trend = self.rows.y.is_floating_point() and not style.plain
-        mixing = scales.Mixing(wide, style.whitened, trend)
+        mixing = scales.Mixing(wide, style.whitened, trend, style.ramps)
         return scales.scaled(self.encoder, x, self.targets, mixing)
 
     def pool(self) -> None:
@@ -160,10 +160,10 @@ class _Draft:
         gains = gains.reshape(-1, 2)
         ranks = (-gains).argsort(0, kind="stable").argsort(0)
         needs = (gains > _LEAST_GAIN + np.log(1 + len(numbers))) & (ranks < _MOST_DETAILED)
-        every = min(style.ramps, _ALL_RAMPS // max(1, len(numbers)))
+        every = style.ramps * min(_RAMPS, _ALL_RAMPS // max(1, len(numbers)))
         for (i, column), (ramps, values), rank in zip(numbers, needs, ranks[:, 1], strict=True):
             z = self.z[column.name]
-            if count := every or _RAMPS * ramps:
+            if count := _RAMPS * ramps or every:
                 self.encoder.columns[i] = column = further.with_ramps(column, z[some], count)
             if values:
                 column, effects = further.with_values(column, z, residuals, self.weight)

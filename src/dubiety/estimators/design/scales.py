@@ -35,11 +35,12 @@ class Scaled:
 
 @dataclass(frozen=True)
 class Mixing:
-    """Which linear combinations of the inputs to make."""
+    """Which linear combinations of the inputs to make, and what ramps count for."""
 
     wide: bool  # a few, in place of nearly all the inputs
     whiten: bool  # principal components, even if the numbers are not collinear
     trend: bool  # a linear fit, if it leaves little
+    sharp: bool  # whether ramps count as much as their number
 
 
 def is_wide(rows: int, inputs: int) -> bool:
@@ -52,7 +53,10 @@ def scaled(encoder: Encoder, x: np.ndarray, y: np.ndarray, how: Mixing) -> Scale
     rows = np.sort(np.random.default_rng(0).permutation(len(x))[:_MOST_ROWS])
     some = torch.from_numpy(x[rows])
     usual = Affine.standardising(some, centre=True)
-    shift, (scale, groups) = usual.shift.numpy(), _by_column(encoder, x[rows], usual.scale.numpy())
+    shift, (scale, groups) = (
+        usual.shift.numpy(),
+        _by_column(encoder, x[rows], usual.scale.numpy(), how),
+    )
     standard, y = ((x[rows] - shift) / scale).astype(np.float32), y[rows] - y[rows].mean(0)
     mixed = _few(standard, y, how) if how.wide else _whitened(standard, y, encoder, how)
     inner, projection = torch.from_numpy(x), None
@@ -70,7 +74,9 @@ def scaled(encoder: Encoder, x: np.ndarray, y: np.ndarray, how: Mixing) -> Scale
     return Scaled(inner.mul_(gain), units, tuple(groups.tolist()), mixed.note if mixed else "")
 
 
-def _by_column(encoder: Encoder, x: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _by_column(
+    encoder: Encoder, x: np.ndarray, scale: np.ndarray, how: Mixing
+) -> tuple[np.ndarray, np.ndarray]:
     """Each input's scale and group. A column's labels share them, and so do its ramps."""
     groups = np.arange(len(scale))
     for column, span in zip(encoder.columns, encoder.spans.values(), strict=True):
@@ -83,7 +89,8 @@ def _by_column(encoder: Encoder, x: np.ndarray, scale: np.ndarray) -> tuple[np.n
                 own[shared.stop :] = np.append(own[shared.stop : -1].clip(0.2), 1)
         elif isinstance(column, Ramped):
             shared = column.span
-            own[shared] = np.sqrt(x[:, span][:, shared].var(0).sum() / _RAMPS) or 1
+            variance = x[:, span][:, shared].var(0).sum()
+            own[shared] = np.sqrt(variance / (1 if how.sharp else _RAMPS)) or 1
             own[shared.stop :] /= np.sqrt(_CURVE)
         groups[span][shared] = span.start + (shared.start or 0)
     return scale, groups
