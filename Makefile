@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-slow lint bench
 
@@ -8,10 +9,10 @@ demo: $(VENV)/installed-all
 	$(BIN)/dubiety demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 test-slow: $(VENV)/installed-dev
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import dubiety
 from dubiety import DubietyError, likelihoods, metrics, priors
 from dubiety.methods import IVON, MAP, MCLMC, SGHMC, Laplace
+from dubiety.sampling.rounds import Rounds
 
 
 class TwoInputs(nn.Module):
@@ -290,12 +291,18 @@ def test_large_counts():
 
 
 @pytest.mark.parametrize(
-    ("rows", "pretrained", "expected"),
-    [(100, False, MCLMC), (100, True, Laplace), (5000, True, Laplace), (50_000, False, SGHMC)],
+    ("rows", "width", "pretrained", "expected"),
+    [
+        (100, 100, False, MCLMC),
+        (100, 100, True, Laplace),
+        (5000, 100, True, Laplace),
+        (5000, 100, False, Rounds),
+        (50_000, 200, False, SGHMC),
+    ],
 )
-def test_auto_chooses_by_size(monkeypatch, rows, pretrained, expected):
+def test_auto_chooses_by_size(monkeypatch, rows, width, pretrained, expected):
     monkeypatch.setattr(expected, "fit", lambda self, model, run: MAP(epochs=1).fit(model, run))
-    posterior = dubiety.fit(mlp(1, 100, 100, 1), sine(rows), "gaussian", pretrained=pretrained)
+    posterior = dubiety.fit(mlp(1, width, width, 1), sine(rows), "gaussian", pretrained=pretrained)
     assert posterior.notes["method"] == expected.name
     assert "why" in posterior.summary()
 
