@@ -108,6 +108,10 @@ class PBP(Method):
     epochs: int | None = None
     temperature: float | None = None
 
+    @property
+    def most_hidden_layers(self) -> int:
+        return 2  # it takes each layer's units as independent, and that error compounds
+
     def takes(self, likelihood: Likelihood) -> bool:
         return is_normal(likelihood)
 
