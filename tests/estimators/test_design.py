@@ -140,3 +140,30 @@ def test_a_repeated_target_does_not_count_twice():
     model = BayesianRegressor().fit(x[:300], y[:300])
     assert "each counts 0.5" in model.summary()
     assert 0.85 < metrics.coverage(model.predict_dist(x[300:]), y[300:]) < 0.95
+
+
+def test_copied_rows_are_no_new_evidence_but_rows_equal_by_chance_are():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 20))
+    y = x[:, 0] + rng.normal(size=600)
+    model = BayesianRegressor(effort="quick").fit(x[:100].repeat(2, 0), y[:100].repeat(2))
+    assert "100 rows repeat others" in model.summary()
+    assert metrics.coverage(model.predict_dist(x[100:]), y[100:]) > 0.8
+    coins = BayesianClassifier(effort="quick").fit(x[:, :6] > 0, y > 0)
+    assert "repeat others" not in coins.summary()
+
+
+@pytest.mark.slow
+def test_a_wide_table_with_many_classes_or_alike_targets_or_light_rows():
+    rng = np.random.default_rng(0)
+    x, label = rng.normal(size=(900, 300)), np.arange(900) % 16
+    marked = x + 5 * np.eye(300)[label]
+    model = BayesianClassifier().fit(marked[:400], label[:400])
+    assert model.score(marked[400:], label[400:]) > 0.9
+    y = x[:, :1] + rng.normal(size=(900, 1)) + rng.normal(0, 0.3, (900, 4))
+    model = BayesianRegressor().fit(x[:150], y[:150])
+    assert metrics.coverage(model.predict_dist(x[150:]), y[150:]) > 0.82
+    y, weight = 2 * x[:, 0] + rng.normal(0, 0.5, 900), np.repeat([1, 0.001], 100)
+    y[100:200] *= -1
+    model = BayesianRegressor().fit(x[:200], y[:200], weight)
+    assert rmse(model.predict(x[200:]), y[200:]) < 0.7

@@ -92,7 +92,8 @@ def test_an_interrupted_fit_resumes_to_the_same_result(model, tmp_path, monkeypa
     def fit(checkpoint):
         return BayesianRegressor(hidden=12, effort="thorough").fit(frame, y, checkpoint=checkpoint)
 
-    again, runs, _ = interrupted_at(monkeypatch, tmp_path / "progress", 9, fit)
+    steps = interrupted_at(monkeypatch, tmp_path / "whole", 10**9, fit)[2]
+    again, runs, _ = interrupted_at(monkeypatch, tmp_path / "progress", steps // 3 + 4, fit)
     assert runs > 2
     np.testing.assert_array_equal(again.predict(frame), model.predict(frame))
 

@@ -135,16 +135,19 @@ class BayesianEstimator(BaseEstimator, ABC):
             rows if rows.weight is None else with_weights(replace(rows, weight=None), rows.weight)
         )
         table = Table(*Encoder.with_values(frame), frame, rows)
+        table = table.without_copies() if method is None or method.takes_weights else table
         plain = (
             self.hidden == "evidence" if isinstance(self.hidden, str) else not np.size(self.hidden)
         )
         design = Design.of(table, seed, Style(plain=plain))
         likelihood = self._likelihood(design, method, seed)
         recipe = Recipe(
-            design, likelihood, prior, device, seed, self.progress, usual_hidden(len(rows))
+            design, likelihood, prior, device, seed, self.progress, usual_hidden(len(table.rows))
         )
         recipe, notes = self._completed(recipe, table, method)
         posterior = recipe.fit(method=self.method, effort=self.effort, checkpoint=checkpoint)
+        if copies := len(rows) - len(table.rows):
+            notes["copies"] = f"{copies:,} rows repeat others, and count only as their weight"
         posterior.notes |= notes
         posterior, remarks = self._finished(posterior, recipe.design.encoded, method)
         targets = replace(targets, names=column_names(y), remarks=[*remarks, *targets.remarks])

@@ -40,6 +40,7 @@ _LEAST_GAIN, _LEAST_SHARE = 0.02, 0.01  # in nats a row; and for classes, of the
 _FEW = 3000  # rows times inputs
 _LARGE_GROUP, _MOST_GROWTH = 100, (4, 100)  # weights; and its variance, and a small one's
 _DEEPEST = 10.0  # a target without noise would else outrun single precision
+_STUCK = 2.0  # nats a row
 _POOL = 1 << 16
 
 
@@ -62,9 +63,9 @@ class Rounds(Method):
         draws = draws_within_budget(model, count, None, draws)
         with run.progress("Sampling", steps * (2**rounds - 1)) as advance:
             sampler = Sampler(model, count, randomness.next_seed(run.generator), advance)
-            last, scores = LeftOut.of(model, sampler.round(steps, draws)), []
+            last, scores = sampler.scored_round(steps, draws), []
             for _ in range(rounds - 1):
-                before, last = last, LeftOut.of(model, sampler.round(steps := 2 * steps, draws))
+                before, last = last, sampler.scored_round(steps := 2 * steps, draws)
                 scores.append(float(before.scores.mean()))
                 if not _pays(before.scores, last.scores, model.likelihood.has_classes):
                     break
@@ -148,6 +149,16 @@ class Sampler:
             raise NumericalError("Sampling left the finite numbers. Try method='mclmc'.")
         self.taken, self.step_size = self.taken + length, float(steps[0].size[-1])
         return torch.from_numpy(kept[1:])
+
+    def scored_round(self, length: int, draws: int) -> LeftOut:
+        """A `round`, after which the best chain takes the place of any that is stuck far below."""
+        found = LeftOut.of(self._model, self.round(length, draws))
+        fit = found.fit.mean((0, 2)).numpy()
+        if not (stuck := fit < np.median(fit) - _STUCK).any():
+            return found
+        source = np.where(stuck, fit.argmax(), np.arange(len(fit)))
+        self._chains[:] = self._chains[source]
+        return LeftOut.of(self._model, found.draws[:, source])
 
     def _steps(self, length: int, rng: np.random.Generator) -> Steps:
         """Long steps that cool to short ones.

@@ -9,7 +9,6 @@ from dubiety.estimators.design.effects import Effects
 from dubiety.tables.columns import Category, Number, Pooled
 from dubiety.tables.knots import Curve, Ramped
 
-MOST_LEVELS = 64  # that have an input each
 _COMMON, _FEWEST_ROWS = 0.005, 20  # what a level needs for one, in a column with more
 _TELLING = 8  # rows, from which a network may learn to tell a label
 _UNSEEN = 0.04  # the share of the rows that must look as if their label were new
@@ -18,12 +17,15 @@ _SKEWED = 0.9
 _BINS, _MOST_VALUES = 24, 1000
 
 
-def with_own_scale(column: Category, codes: np.ndarray, weight: np.ndarray) -> Pooled:
-    """`column`, with an input for an unseen label, which shares the prior scale of the others."""
+def with_own_scale(column: Category, codes: np.ndarray, weight: np.ndarray, most: int) -> Pooled:
+    """`column`, with an input for an unseen label, which shares the prior scale of the others.
+
+    With more levels than `most`, only common ones keep an input.
+    """
     common = np.arange(len(column.levels))
-    if len(common) > MOST_LEVELS:
+    if len(common) > most:
         counts = np.bincount(codes, weight, len(common))
-        common = np.sort(np.argsort(-counts, kind="stable")[:MOST_LEVELS])
+        common = np.sort(np.argsort(-counts, kind="stable")[:most])
         common = common[counts[common] >= max(_FEWEST_ROWS, _COMMON * len(codes))]
     unseen = torch.zeros(len(column.levels) + 1, 1, dtype=torch.float32, device="cpu")
     unseen[-1] = 1

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from dubiety.data import Data
+from dubiety.data.weights import with_weights
 from dubiety.estimators.design import columns as further
-from dubiety.estimators.design import scales
+from dubiety.estimators.design import copies, linear, scales
 from dubiety.estimators.design.effects import Effects
 from dubiety.estimators.design.scales import Scaled
 from dubiety.estimators.networks import cross_fitted
@@ -20,7 +21,10 @@ from dubiety.tables.columns import Category, Pooled
 from dubiety.tables.encode import Encoder
 from dubiety.tables.parse import Values
 
-_MOST_TARGETS = 8
+_MOST_TARGETS, _MOST_CURVES = 64, 8
+# Labels that have an input each. Censored targets mislead effects and linear fits, so then the
+# network is left to itself for as long as it can be.
+_MOST_LEVELS, _MOST_IF_CENSORED = 64, 1000
 _FEWEST_ROWS, _MOST_ROWS = 100, 10_000  # on which to look for detail
 _LEAST_GAIN, _MOST_DETAILED = 2.0, 8  # nats beyond the luck of the best column; and columns
 # Residuals are judged against at least this noise, since the real fit will do far better on a
@@ -54,6 +58,17 @@ class Table:
         values = {name: column[rows] for name, column in self.values.items()}
         return Table(self.encoder, values, self.frame.iloc[rows], self.rows[torch.from_numpy(rows)])
 
+    def without_copies(self) -> "Table":
+        """This table, with copies of a row turned into its weight."""
+        given = (self.rows.y, self.rows.exposure, self.rows.censored)
+        first = copies.originals(self.values, [part.numpy() for part in given if part is not None])
+        if first is None:
+            return self
+        weight = np.bincount(first, self.rows.weight)
+        table = self[kept := np.unique(first)]
+        rows = with_weights(replace(table.rows, weight=None), weight[kept])
+        return replace(table, rows=rows)
+
 
 @dataclass(frozen=True)
 class Design:
@@ -68,7 +83,8 @@ class Design:
     def of(cls, table: Table, seed: int, style: Style = AS_NEEDED) -> "Design":
         draft, rows = _Draft(table), table.rows
         draft.pool()
-        if wide := scales.is_wide(len(rows), draft.encoder.width):
+        width = draft.encoder.width
+        if wide := scales.is_wide(len(rows), width) and (draft.exact or width > _MOST_IF_CENSORED):
             draft.add_effects(draft.targets)
         elif (residuals := draft.rough_residuals(seed, style)) is not None:
             draft.add_detail(draft.add_effects(residuals), style)
@@ -81,12 +97,13 @@ class Design:
     @property
     def independence(self) -> float:
         """What share of the targets count, given how alike their errors are."""
-        y = self.encoded.y
-        if self.rough is None or not y.is_floating_point() or y[0].numel() == 1:
+        y, errors = self.encoded.y, self.scaled.errors
+        if not y.is_floating_point() or y[0].numel() == 1:
             return 1.0
-        count = self.rough.shape[1] // 2
-        errors = torch.from_numpy(_standard(self.encoded)) - self.rough[:, :count]
-        return count / max(count, float(errors.T.corrcoef().nan_to_num().square().sum()))
+        if errors is None:
+            errors = _standard(self.encoded)
+            errors -= 0 if self.rough is None else self.rough[:, : errors.shape[1]].numpy()
+        return linear.independence(errors - errors.mean(0))
 
     @property
     def rows(self) -> Data:
@@ -102,6 +119,10 @@ class _Draft:
         self.frame, self.values, rows = table.frame, table.values, table.rows
         self.targets, self.rows = _standard(rows), rows
         self.weight = np.ones(len(rows)) if rows.weight is None else rows.weight.double().numpy()
+        if rows.exposure is not None:
+            self.weight = self.weight * (rows.exposure / rows.exposure.mean()).numpy()
+        self.exact = rows.censored is None
+        self.most_levels = _MOST_LEVELS if self.exact else _MOST_IF_CENSORED
         self.some = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS])
         self.rough: Tensor | None = None
         self.z: dict[str, np.ndarray] = {}
@@ -110,15 +131,17 @@ class _Draft:
 
     def scaled(self, x: np.ndarray, style: Style, wide: bool = False) -> Scaled:
         # A linear fit to classes is no guide to their logits.
-        trend = self.rows.y.is_floating_point() and not style.plain
+        trend = self.rows.y.is_floating_point() and self.exact and not style.plain
         mixing = scales.Mixing(wide, style.whitened, trend, style.ramps)
-        return scales.scaled(self.encoder, x, self.targets, mixing)
+        return scales.scaled(self.encoder, x, self.targets, self.weight, mixing)
 
     def pool(self) -> None:
         for i, column in enumerate(self.encoder.columns):
             if isinstance(column, Category) and len(column.levels) > 2:
                 codes = self.values[column.name]
-                self.encoder.columns[i] = further.with_own_scale(column, codes, self.weight)
+                self.encoder.columns[i] = further.with_own_scale(
+                    column, codes, self.weight, self.most_levels
+                )
 
     def rough_residuals(self, seed: int, style: Style) -> np.ndarray | None:
         """Give skewed numbers their ranks; then fit roughly, unless nothing could come of it."""
@@ -153,6 +176,7 @@ class _Draft:
         return residuals
 
     def add_detail(self, residuals: np.ndarray, style: Style) -> None:
+        residuals = residuals[:, :_MOST_CURVES]
         noise, some = residuals.std(0).clip(_LEAST_NOISE), self.some
         residuals = residuals / noise
         numbers, given = self._numbers(), (residuals[some], self.weight[some])
@@ -165,7 +189,7 @@ class _Draft:
             z = self.z[column.name]
             if count := _RAMPS * ramps or every:
                 self.encoder.columns[i] = column = further.with_ramps(column, z[some], count)
-            if values:
+            if values and self.exact:
                 column, effects = further.with_values(column, z, residuals, self.weight)
                 self._replace(i, column, effects.blurred)
                 self._explain(effects.own * noise * (rank == 0))  # the others may repeat the first
@@ -190,7 +214,7 @@ class _Draft:
 
     def _many(self) -> list[tuple[int, Pooled]]:
         pooled = ((i, c) for i, c in enumerate(self.encoder.columns) if isinstance(c, Pooled))
-        return [(i, c) for i, c in pooled if len(c.levels) > further.MOST_LEVELS]
+        return [(i, c) for i, c in pooled if len(c.levels) > self.most_levels]
 
 
 def _standard(rows: Data) -> np.ndarray:

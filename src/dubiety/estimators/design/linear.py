@@ -96,8 +96,9 @@ def forward_selection(x: np.ndarray, y: np.ndarray) -> tuple[list[int], np.ndarr
         basis = np.concatenate([basis, [new := new / np.linalg.norm(new)]])
         left, sizes = left - np.outer(new, new @ left), sizes - (new @ terms) ** 2
         chosen.append(term % columns)
-        penalty += np.log(rows) + 2 * np.log(2 * columns / count)
-        criterion = (rows - count) * y.shape[1] * np.log((left**2).sum() / total + 1e-9) + penalty
+        targets = y.shape[1] * independence(left)
+        penalty += np.log(rows) + 2 * (targets - 1) + 2 * np.log(2 * columns / count)
+        criterion = (rows - count) * targets * np.log((left**2).sum() / total + 1e-9) + penalty
         if criterion < best[0]:
             best = (criterion, count, left)
     return sorted(set(chosen[: best[1]])), best[2]
@@ -120,6 +121,13 @@ def lasso(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         own[fold] = x[fold] @ path
     best = ((own - y[:, None]) ** 2).sum(0).argmin()
     return weights[:, best], own[:, best], _explained(y - own[:, best], y)
+
+
+def independence(errors: np.ndarray) -> float:
+    """What share of the targets count, given how alike their `errors` are."""
+    errors = errors / np.linalg.norm(errors, axis=0).clip(1e-12)
+    count, squares = errors.shape[1], float(((errors.T @ errors) ** 2).sum())
+    return count / max(count, squares - count * (count - 1) / len(errors))  # less chance's part
 
 
 def _explained(errors: np.ndarray, y: np.ndarray) -> float:

@@ -30,7 +30,8 @@ class Scaled:
     x: torch.Tensor
     units: Units
     groups: tuple[int, ...]  # for `Hierarchical`
-    note: str = ""
+    note: str
+    errors: np.ndarray | None  # of a linear fit to a wide table
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,15 @@ class Mixing:
 
 def is_wide(rows: int, inputs: int) -> bool:
     """Whether a network could not find its way among so many inputs."""
-    return inputs > max(_WIDE, rows / 4)
+    return inputs > max(_WIDE, rows / 2)
 
 
-def scaled(encoder: Encoder, x: np.ndarray, y: np.ndarray, how: Mixing) -> Scaled:
+def scaled(
+    encoder: Encoder, x: np.ndarray, y: np.ndarray, weight: np.ndarray, how: Mixing
+) -> Scaled:
     """Rows `x` from `encoder`, for targets `y`."""
-    rows = np.sort(np.random.default_rng(0).permutation(len(x))[:_MOST_ROWS])
+    turns = np.random.default_rng(len(x)).random(len(x)) / weight  # a light row seldom has a say
+    rows = np.sort(turns.argsort()[: np.clip((turns < 2).sum(), 10, _MOST_ROWS)])
     some = torch.from_numpy(x[rows])
     usual = Affine.standardising(some, centre=True)
     shift, (scale, groups) = (
@@ -71,7 +75,8 @@ def scaled(encoder: Encoder, x: np.ndarray, y: np.ndarray, how: Mixing) -> Scale
         inner[rows, -len(mixed.own) :] = torch.from_numpy(np.stack(mixed.own, 1)).float()
     gain = (inner.shape[1] / max(1, float(inner[rows].square().mean(0).sum()))) ** 0.5
     units = Units(Affine(torch.from_numpy(shift), torch.from_numpy(scale / gain)), None, projection)
-    return Scaled(inner.mul_(gain), units, tuple(groups.tolist()), mixed.note if mixed else "")
+    found = (mixed.note, mixed.errors) if mixed else ("", None)
+    return Scaled(inner.mul_(gain), units, tuple(groups.tolist()), *found)
 
 
 def _by_column(
@@ -102,6 +107,7 @@ class _Mixed:
     mixing: np.ndarray
     own: list[np.ndarray]  # the training rows' values of the last combinations, by other folds
     note: str
+    errors: np.ndarray | None = None
 
 
 def _whitened(x: np.ndarray, y: np.ndarray, encoder: Encoder, how: Mixing) -> _Mixed | None:
@@ -159,4 +165,5 @@ def _few(x: np.ndarray, y: np.ndarray, how: Mixing) -> _Mixed:
         np.column_stack([ridge.axes[:, :count] * np.sqrt(share * kept), trend, *weights]),
         own + [fit[1] / size for fit, size in zip(fits, sizes, strict=True)],
         f"{len(chosen)} of {x.shape[1] - 1:,}, {count} principal components and the lasso's fit",
+        left,
     )
