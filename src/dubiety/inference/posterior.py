@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from dubiety import data
 from dubiety.data import Inputs, Rows
 from dubiety.errors import UndefinedError, require_count
-from dubiety.inference import calibration as calibrating
 from dubiety.inference.calibration import Calibration, Unseen
 from dubiety.inference.module import Components, Draws, PredictiveModule
 from dubiety.model.distributions.observation import Choices, Observation
@@ -242,12 +241,6 @@ class Posterior(ABC):
         """A copy with this `calibration`, whose `source` the summary gives."""
         notes = self.notes | {"calibration": f"{calibration}, {source}"}
         return replace(self, calibration=calibration, notes=notes)
-
-    def calibrated_on(self, rows: Rows, source: str = "held-out") -> Self:
-        """A copy that is calibrated on `rows`, which it was not fitted to, in the model's units."""
-        unseen = self.unseen(rows)
-        found = calibrating.validated(self.predictor.likelihood, unseen)
-        return self.calibrated(found, f"from {sum(len(u.rows) for u in unseen):,} {source} rows")
 
     def unseen(self, rows: Rows) -> list[Unseen]:
         """`_draws_at` at `rows` in the model's units; at evenly spaced ones, if they are many."""

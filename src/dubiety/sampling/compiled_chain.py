@@ -39,7 +39,8 @@ class Steps(NamedTuple):
 def _move(chain: Any, slope: Any, mode: Any, noise: Any, settings: Any) -> None:
     batches, size, friction, kick, weakness, forgetting = settings
     real = chain.dtype.type
-    x, momentum, curvature, precision, average = chain[0], chain[1], chain[2], chain[3], chain[4]
+    x, momentum, average = chain[POSITION], chain[MOMENTUM], chain[AVERAGE]
+    curvature, precision = chain[CURVATURE], chain[PRECISION]
     most = real(_CLIP * math.sqrt(batches))
     for i in range(len(x)):
         curvature[i] += forgetting * (batches * slope[i] * slope[i] - curvature[i] + real(_TINY))
