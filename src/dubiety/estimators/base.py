@@ -169,9 +169,9 @@ class BayesianEstimator(BaseEstimator, ABC):
         recipe = replace(recipe, **given)
         if hidden == "evidence":
             recipe, notes["hidden"] = selection.by_evidence(recipe, self.effort)
-        elif hidden and method and method.most_hidden_layers:
-            recipe = replace(recipe, hidden=recipe.hidden[: method.most_hidden_layers])
-            notes["hidden"] = f"{len(recipe.hidden)} layer(s), the most that {method.name} takes"
+        elif hidden and method and (most := method.most_hidden_layers(len(table.rows))):
+            recipe = replace(recipe, hidden=(sum(recipe.hidden) // most,) * most)
+            notes["hidden"] = f"{most} layer(s), the most that {method.name} takes"
         elif (method, self.effort) == (None, "thorough") and thorough.suits(table.rows):
             recipe, notes["recipe"] = thorough.choose(recipe, table, given)
         return recipe, notes

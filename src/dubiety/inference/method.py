@@ -52,9 +52,8 @@ class Method(ABC):
         """Whether it can fit this `likelihood`. If not, the estimators give it normal noise."""
         return True
 
-    @property
-    def most_hidden_layers(self) -> int | None:
-        """The depth that it can fit, if that is limited."""
+    def most_hidden_layers(self, rows: int) -> int | None:
+        """The depth that it can fit to so many `rows`, if that is limited."""
         return None
 
     def passes_once(self, model: Model) -> bool:

@@ -102,6 +102,9 @@ class Dropout(Method):
     def check(self) -> None:
         Training(temperature=self.temperature).check()
 
+    def most_hidden_layers(self, rows: int) -> int:
+        return 1  # deeper, its noise among the rows is nearly as large as far from them
+
     def fit(self, model: Model, run: Run) -> Posterior:
         if dropout.has_dropout(model.network):
             return self._with_own(model, run)

@@ -13,7 +13,7 @@ from dubiety.runtime.fast_normals import NormalPool
 from dubiety.variational import annealing
 from dubiety.variational.normal import VariationalNormal
 from dubiety.variational.posterior import Variational
-from dubiety.variational.schedule import Schedule, Stage, Training, magnitudes, rates_for
+from dubiety.variational.schedule import FEW_ROWS, Schedule, Stage, Training, magnitudes, rates_for
 
 _MOMENTUM, _MEMORY = 0.9, 0.99
 # A weight's first standard deviation, and its step, as shares of its tensor's natural size.
@@ -23,7 +23,7 @@ _MEMORY_EPOCHS, _FEWEST_MEMORY_STEPS = 30, 200
 # The most that one noisy estimate moves a precision, as a share of it.
 _MOST_CHANGE = 0.5
 # Its noise follows the temperature slowly, so it bears a warmer start than the other methods do.
-_WARMTH = 1.5
+_WARMTH, _SMALL_WARMTH = 1.5, 0.5  # the second for a small dense network
 _BATCH_SIZE, _EPOCHS, _FEWEST_STEPS = 64, 30, 1500
 
 
@@ -158,6 +158,9 @@ class IVON(Method):
     def check(self) -> None:
         Training(temperature=self.temperature).check()
 
+    def most_hidden_layers(self, rows: int) -> int | None:
+        return 2 if rows < FEW_ROWS else None
+
     def fit(self, model: Model, run: Run) -> Variational:
         schedule = self._schedule(model, run.effort)
         learner = _Learner(run.generator)
@@ -169,7 +172,7 @@ class IVON(Method):
         rows = len(model.data)
         if model.network.is_compiled and rows < 10_000:  # steps cost so little that more are taken
             options = Training(samples=1, **self.options())
-            return replace(options.schedule(model, effort), stops_early=False)
+            return replace(options.schedule(model, effort), stops_early=False, warmth=_SMALL_WARMTH)
         size = self.batch_size or _BATCH_SIZE * max(1, round((rows / 10_000) ** 0.5))
         plan = training.Plan.for_model(model, effort, self.epochs or _EPOCHS, size)
         if self.epochs is None:

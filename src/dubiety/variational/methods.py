@@ -73,9 +73,8 @@ class VI(Training, Method):
     def takes(self, likelihood: Likelihood) -> bool:
         return self.estimator != "analytic" or is_normal(likelihood) or likelihood.has_classes
 
-    @property
-    def most_hidden_layers(self) -> int | None:
-        return 1 if self.estimator == "analytic" else None
+    def most_hidden_layers(self, rows: int) -> int | None:
+        return 1 if self.estimator == "analytic" else super().most_hidden_layers(rows)
 
     def fit(self, model: Model, run: Run) -> Variational:
         schedule = self.schedule(model, run.effort)

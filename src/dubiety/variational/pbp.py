@@ -108,8 +108,7 @@ class PBP(Method):
     epochs: int | None = None
     temperature: float | None = None
 
-    @property
-    def most_hidden_layers(self) -> int:
+    def most_hidden_layers(self, rows: int) -> int:
         return 2  # it takes each layer's units as independent, and that error compounds
 
     def takes(self, likelihood: Likelihood) -> bool:

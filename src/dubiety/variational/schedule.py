@@ -23,6 +23,9 @@ Role = Literal["first", "trial", "retrial", "last"]
 # The first stage is checked this many times, and has converged when it stops gaining so many nats
 # on a row.
 _CHECKS, _TOLERANCE = 15, 0.002
+# With fewer rows, those held out cannot find the temperature between a deep network's collapse
+# and its overfitting.
+FEW_ROWS = 100
 # The most networks that the first stage trains, and the weights times rows that a step may cost.
 _MOST_STARTS, _STEP_WORK = 8, 1e6
 
@@ -182,6 +185,9 @@ class Training:
             require_count("samples", self.samples)
         if self.temperature is not None:
             require_positive("temperature", self.temperature)
+
+    def most_hidden_layers(self, rows: int) -> int | None:
+        return 1 if rows < FEW_ROWS else None
 
     def schedule(self, model: Model, effort: float) -> Schedule:
         """The user's choices, completed."""
