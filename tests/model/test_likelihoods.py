@@ -74,7 +74,9 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_gives_a_whole_prediction(name):
+def test_a_function_gives_a_whole_prediction(name, monkeypatch):
+    # `torch.export`, in any earlier test, switches this off for the whole process.
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)
     (function, frozen), f = FUNCTIONS[name], 0.5 * torch.randn(3, 4, 1).double()
     exact = frozen(f[..., 0].numpy())
     agrees(predictive(likelihoods.Custom(function, (1,)), f), exact, exact.ppf(0.7)[0], 3e-3)
