@@ -132,9 +132,8 @@ class Sampler:
             options = (span, self.taken, self._friction, free, least, pool)
             return joint, self._batches, chains[c], steps[c], *options
 
-        loop = pointer(
-            compiled_chain.advance, *arguments(0, spans[-1])
-        )  # spares each call's typing
+        # Found once, since Numba takes a millisecond to work out these arguments' types.
+        loop = pointer(compiled_chain.advance, *arguments(0, spans[-1]))
 
         def go(c: int, span: tuple[int, int]) -> None:
             loop(*arguments(c, span))

@@ -42,9 +42,6 @@ class Style:
     ramps: bool = False
 
 
-AS_NEEDED = Style()
-
-
 @dataclass(frozen=True)
 class Table:
     """The `values` that `encoder` has read from `frame`, and the targets in `rows`."""
@@ -80,7 +77,7 @@ class Design:
     rough: Tensor | None  # what `cross_fitted` gave, if it was needed, plus the effects found
 
     @classmethod
-    def of(cls, table: Table, seed: int, style: Style = AS_NEEDED) -> "Design":
+    def of(cls, table: Table, seed: int, style: Style) -> "Design":
         draft, rows = _Draft(table), table.rows
         draft.pool()
         width = draft.encoder.width
@@ -147,8 +144,8 @@ class _Draft:
         """Give skewed numbers their ranks; then fit roughly, unless nothing could come of it."""
         encoder = self.encoder
         x = encoder.encode(self.frame, self.values)
-        self.z = {name: x[:, place] for name, place in encoder.numbers.items()}
-        self.z = {} if style.plain else self.z
+        if not style.plain:
+            self.z = {name: x[:, place] for name, place in encoder.numbers.items()}
         for i, column in self._numbers():
             if curve := further.rank_curve(np.sort(self.z[column.name][self.some])):
                 encoder.columns[i] = replace(further.ramped(column), curves=[curve])
